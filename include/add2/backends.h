@@ -1,0 +1,46 @@
+// The two ways to run a plan. Callers see only these declarations; an operator instantiates each
+// once, in a file that includes cpu/launch.h or cuda/launch.cuh and no torch header.
+#pragma once
+
+#include "add2/plan.h"
+
+struct CUstream_st;
+
+namespace add2::cpu {
+
+enum class Isa { Baseline, Avx2, Avx512 };
+
+// What the host program lends the CPU back end.
+struct Context {
+  using Task = void (*)(const void* state, int64_t begin, int64_t end);
+
+  Isa isa;
+  // Covers [0, count) with calls of `task`, giving no thread fewer than `grain` items.
+  void (*parallel_for)(int64_t count, int64_t grain, Task task, const void* state);
+};
+
+// Applies a functor to `n` elements of dense operands, all of one dtype.
+using Loop = void (*)(const void* op, char* const* data, int64_t n);
+
+// That dtype is the common one, unless it would round a constant.
+inline DType loop_dtype(const Plan& plan) {
+  const bool is_narrow = plan.dtype == DType::Float16 || plan.dtype == DType::BFloat16;
+  return is_narrow && plan.has_constant() ? DType::Float32 : plan.dtype;
+}
+
+template <class Op>
+void launch(const Plan& plan, const Op& op, const Context& context);
+
+}  // namespace add2::cpu
+
+namespace add2::cuda {
+
+struct Stream {
+  CUstream_st* handle;
+  int device;  // Must be the current device.
+};
+
+template <class Op>
+void launch(const Plan& plan, const Op& op, Stream stream);
+
+}  // namespace add2::cuda

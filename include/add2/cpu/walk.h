@@ -1,0 +1,216 @@
+// Covers a plan with two-dimensional blocks that stay in the cache, and runs a dense loop on each.
+// An operand that the loop cannot use where it lies is staged through a buffer on the stack.
+#pragma once
+
+#include "add2/cpu/staging.h"
+#include "add2/cpu/tuning.h"
+
+namespace add2::cpu {
+
+class Walk {
+ public:
+  Walk(const Plan& plan, Loop loop, const void* op, Isa isa)
+      : plan_(plan), loop_(loop), op_(op), size_(size_of(loop_dtype(plan))) {
+    const int transposed = plan.transposed_dim();
+    y_ = transposed ? transposed : 1;
+    width_ = plan.dim[0].size;
+    height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
+    for (int k = 0; k < plan.operands; ++k) describe(k, isa);
+    shape_blocks(transposed != 0);
+  }
+
+  int64_t blocks() const { return across_ * down_ * (plan_.numel / (width_ * height_)); }
+  int64_t block_elements() const { return cols_ * rows_; }
+
+  void run(int64_t begin, int64_t end) const {
+    alignas(64) char memory[tuning::kStagingBytes];
+    Buffers buffers(memory, buffer_bytes_);
+    for (int k = 0; k < plan_.operands; ++k) {
+      if (source_[k].staged) buffers.staged[k] = {buffers.take(), nullptr, 0, 0};
+    }
+    for (int64_t block = begin; block < end; ++block) run_block(block, buffers);
+  }
+
+ private:
+  struct Source {
+    int size;
+    int64_t col_stride, row_stride;
+    bool staged;
+    Converter convert[2];  // In order, through the common dtype; null steps are skipped.
+  };
+
+  // What a buffer holds. A broadcast operand is often the same from one block to the next.
+  struct Staged {
+    char* buffer;
+    const char* origin;
+    int64_t cols, rows;
+  };
+
+  struct Buffers {
+    char* next;
+    int64_t bytes;
+    char* scratch[2];
+    Staged staged[kMaxOperands];
+
+    Buffers(char* memory, int64_t each) : next(memory), bytes(each), scratch{take(), take()} {}
+    char* take() { return std::exchange(next, next + bytes); }
+  };
+
+  void describe(int k, Isa isa) {
+    Source& source = source_[k];
+    const DType stored = plan_.operand[k].dtype, working = loop_dtype(plan_);
+    source = {size_of(stored), plan_.dim[0].stride[k], height_ > 1 ? plan_.dim[y_].stride[k] : 0};
+    if (k < plan_.outputs) {
+      source.convert[0] = converter(plan_.dtype, working, isa);
+      source.convert[1] = converter(stored, plan_.dtype, isa);
+    } else {
+      source.convert[0] = converter(plan_.dtype, stored, isa);
+      source.convert[1] = converter(working, plan_.dtype, isa);
+    }
+    // Short rows are staged end to end, so that one call of the loop covers many.
+    const bool long_rows = height_ == 1 || width_ * size_ >= tuning::kLongRowBytes;
+    source.staged =
+        converts(source) || source.col_stride != 1 || !(long_rows || source.row_stride == width_);
+  }
+
+  void shape_blocks(bool transposed) {
+    int staged = 0, largest = std::max(size_, size_of(plan_.dtype));
+    for (int k = 0; k < plan_.operands; ++k) {
+      staged += source_[k].staged;
+      largest = std::max(largest, source_[k].size);
+    }
+    buffer_bytes_ = tuning::kStagingBytes >> ceil_log2(staged + 2);
+    const int64_t elements = staged == 0  ? tuning::kGrainElements
+                             : transposed ? buffer_bytes_ / largest
+                                          : std::min(buffer_bytes_, tuning::kBlockBytes) / largest;
+    const int64_t tile_cols = std::max(tuning::kTileRowBytes / largest, elements / height_);
+    cols_ = std::min({width_, elements, transposed ? tile_cols : elements});
+    rows_ = std::min(height_, elements / cols_);
+    across_ = ceil_div(width_, cols_);
+    down_ = ceil_div(height_, rows_);
+  }
+
+  void run_block(int64_t block, Buffers& buffers) const {
+    const int64_t col = block % across_ * cols_, row = block / across_ % down_ * rows_;
+    const int64_t cols = std::min(cols_, width_ - col), rows = std::min(rows_, height_ - row);
+    int64_t offset[kMaxOperands];
+    for (int k = 0; k < plan_.operands; ++k) {
+      offset[k] = col * source_[k].col_stride + row * source_[k].row_stride;
+    }
+    int64_t outer = block / across_ / down_;
+    for (int d = 1; outer > 0; ++d) {
+      if (d == y_) continue;
+      const Dim& dim = plan_.dim[d];
+      for (int k = 0; k < plan_.operands; ++k) offset[k] += outer % dim.size * dim.stride[k];
+      outer /= dim.size;
+    }
+
+    char *origin[kMaxOperands], *data[kMaxOperands];
+    int64_t pitch[kMaxOperands];
+    bool one_run = true;
+    for (int k = 0; k < plan_.operands; ++k) {
+      const Source& source = source_[k];
+      origin[k] = plan_.operand[k].data + offset[k] * source.size;
+      data[k] = source.staged ? buffers.staged[k].buffer : origin[k];
+      pitch[k] = source.staged ? cols : source.row_stride;
+      one_run &= pitch[k] == cols;
+      if (source.staged && k >= plan_.outputs) load(k, origin[k], cols, rows, buffers);
+    }
+    loop_(op_, data, one_run ? cols * rows : cols);
+    for (int64_t done = 1; !one_run && done < rows; ++done) {
+      for (int k = 0; k < plan_.operands; ++k) data[k] += pitch[k] * size_;
+      loop_(op_, data, cols);
+    }
+    for (int k = 0; k < plan_.outputs; ++k) {
+      if (source_[k].staged) store(k, origin[k], cols, rows, buffers);
+    }
+  }
+
+  void load(int k, char* origin, int64_t cols, int64_t rows, Buffers& buffers) const {
+    Staged& held = buffers.staged[k];
+    const bool covers = rows == 1 ? held.cols >= cols : held.cols == cols && held.rows >= rows;
+    if (held.origin == origin && covers) return;
+    held = {held.buffer, origin, cols, rows};
+
+    if (plan_.operand[k].is_constant()) {
+      return visit(loop_dtype(plan_), [&](auto tag) {
+        using T = typename decltype(tag)::type;
+        std::fill_n(reinterpret_cast<T*>(held.buffer), cols * rows,
+                    cast<T>(plan_.operand[k].constant.as<Compute<T>>()));
+      });
+    }
+    const Source& source = source_[k];
+    if (!converts(source) || !is_dense(source, cols, rows)) {
+      char* gathered = converts(source) ? buffers.scratch[0] : held.buffer;
+      copy_block({gathered, 1, cols}, {origin, source.col_stride, source.row_stride}, cols, rows,
+                 source.size, by_column(source, cols, rows));
+      origin = gathered;
+    }
+    convert(source, held.buffer, origin, cols * rows, buffers.scratch[1]);
+  }
+
+  void store(int k, char* origin, int64_t cols, int64_t rows, Buffers& buffers) const {
+    const Source& source = source_[k];
+    char* results = buffers.staged[k].buffer;
+    if (converts(source)) {
+      char* converted = is_dense(source, cols, rows) ? origin : buffers.scratch[0];
+      convert(source, converted, results, cols * rows, buffers.scratch[1]);
+      if (converted == origin) return;
+      results = converted;
+    }
+    copy_block({origin, source.col_stride, source.row_stride}, {results, 1, cols}, cols, rows,
+               source.size, by_column(source, cols, rows));
+  }
+
+  static void convert(const Source& source, char* to, const char* from, int64_t n, char* scratch) {
+    const auto [first, second] = source.convert;
+    if (first) first(second ? scratch : to, from, n);
+    if (second) second(to, first ? scratch : from, n);
+  }
+
+  static bool converts(const Source& source) { return source.convert[0] || source.convert[1]; }
+
+  static bool is_dense(const Source& source, int64_t cols, int64_t rows) {
+    return source.col_stride == 1 && (rows == 1 || source.row_stride == cols);
+  }
+
+  // Copies follow the operand's own order, unless that would make the inner loop very short.
+  static bool by_column(const Source& source, int64_t cols, int64_t rows) {
+    constexpr int64_t kShortLoop = 8;
+    if (std::min(cols, rows) < kShortLoop) return rows > cols;
+    return source.row_stride != 0 && std::abs(source.row_stride) < std::abs(source.col_stride);
+  }
+
+  const Plan& plan_;
+  Loop loop_;
+  const void* op_;
+  int size_;                // Of an element of the loop's dtype.
+  int y_;                   // Rows are steps along this dimension, columns along the first.
+  int64_t width_, height_;  // The sizes of those two dimensions.
+  int64_t cols_, rows_;     // The shape of a whole block.
+  int64_t across_, down_;   // How many blocks that makes.
+  int64_t buffer_bytes_;
+  Source source_[kMaxOperands];
+};
+
+// `loop` must be for loop_dtype(plan).
+inline void walk(const Plan& plan, Loop loop, const void* op, const Context& context) {
+  // A small dense call costs less than working out blocks for it would.
+  char* data[kMaxOperands];
+  bool direct = plan.rank == 1 && plan.numel <= tuning::kGrainElements;
+  for (int k = 0; k < plan.operands; ++k) {
+    data[k] = plan.operand[k].data;
+    direct &= plan.operand[k].dtype == plan.dtype && plan.dim[0].stride[k] == 1 && data[k];
+  }
+  if (direct) return loop(op, data, plan.numel);
+
+  const Walk blocked(plan, loop, op, context.isa);
+  context.parallel_for(
+      blocked.blocks(), ceil_div(tuning::kGrainElements, blocked.block_elements()),
+      [](const void* state, int64_t begin, int64_t end) {
+        static_cast<const Walk*>(state)->run(begin, end);
+      },
+      &blocked);
+}
+
+}  // namespace add2::cpu

@@ -1,0 +1,134 @@
+// One call as plain data: pointers, dtypes, and dimensions that are sorted and merged.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "add2/scalar.h"
+
+namespace add2 {
+
+constexpr int kMaxOperands = 16;
+constexpr int kMaxRank = 64;  // Dimensions of size 1 are dropped, so no int64 count needs more.
+
+struct Operand {
+  char* data;  // Null for a constant.
+  DType dtype;
+  Scalar constant;  // Used at the precision of the arithmetic, not rounded to the common dtype.
+
+  bool is_constant() const { return data == nullptr; }
+};
+
+struct Dim {
+  int64_t size;
+  int64_t stride[kMaxOperands];  // In elements; 0 where the operand is broadcast.
+};
+
+// To make one: add the outputs, then the inputs, then the dimensions, and call simplify().
+// Inputs are cast to the common `dtype`; results are rounded to it, then cast to their output's.
+struct Plan {
+  DType dtype;
+  int outputs = 0, operands = 0, rank = 0;
+  int64_t numel = 1;
+  Operand operand[kMaxOperands];
+  Dim dim[kMaxRank];  // The first output's fastest dimension first.
+
+  explicit Plan(DType common) : dtype(common) {}
+
+  void add_output(void* data, DType stored) {
+    add_input(data, stored);
+    ++outputs;
+  }
+
+  void add_input(const void* data, DType stored) {
+    operand[operands].data = static_cast<char*>(const_cast<void*>(data));
+    operand[operands++].dtype = stored;
+  }
+
+  void add_constant(Scalar value) { operand[operands++] = {nullptr, dtype, value}; }
+
+  // `stride_of(k)` is the stride of operand k. Sizes are at least 1: empty calls need no plan.
+  template <class StrideOf>
+  void add_dim(int64_t size, StrideOf&& stride_of) {
+    if (size > 1) push_dim(size, stride_of);
+  }
+
+  void simplify() {
+    sort_dims();
+    merge_dims();
+    numel = 1;
+    for (int d = 0; d < rank; ++d) numel *= dim[d].size;
+    if (rank == 0) push_dim(1, [](int) { return 1; });
+  }
+
+  // Drops all but `size` steps of dimension d, from `start` on.
+  void narrow(int d, int64_t start, int64_t size) {
+    for (int k = 0; k < operands; ++k) {
+      operand[k].data += start * dim[d].stride[k] * size_of(operand[k].dtype);
+    }
+    dim[d].size = size;
+    if (size == 1) rank = int(std::copy(dim + d + 1, dim + rank, dim + d) - dim);
+    simplify();
+  }
+
+  bool has_constant() const {
+    return std::any_of(operand, operand + operands, [](auto& one) { return one.is_constant(); });
+  }
+
+  // The dimension along which operand k has its smallest step; 0 if it never moves.
+  int fastest_dim(int k) const {
+    int fastest = 0;
+    for (int d = 1; d < rank; ++d) {
+      const int64_t step = std::abs(dim[d].stride[k]), best = std::abs(dim[fastest].stride[k]);
+      if (step != 0 && (best == 0 || step < best)) fastest = d;
+    }
+    return fastest;
+  }
+
+  // A dimension that some input would rather be walked along than the output's; 0 if none.
+  int transposed_dim() const {
+    for (int k = outputs; k < operands; ++k) {
+      if (dim[0].stride[k] != 0 && fastest_dim(k) != 0) return fastest_dim(k);
+    }
+    return 0;
+  }
+
+ private:
+  template <class StrideOf>
+  void push_dim(int64_t size, StrideOf&& stride_of) {
+    Dim& added = dim[rank++];
+    added.size = size;
+    for (int k = 0; k < operands; ++k)
+      added.stride[k] = operand[k].is_constant() ? 0 : stride_of(k);
+  }
+
+  // An insertion sort: there are few dimensions, and they mostly arrive in order.
+  void sort_dims() {
+    for (int end = 1; end < rank; ++end) {
+      for (int d = end; d > 0 && std::abs(dim[d].stride[0]) < std::abs(dim[d - 1].stride[0]); --d) {
+        std::swap(dim[d], dim[d - 1]);
+      }
+    }
+  }
+
+  bool continues(const Dim& inner, const Dim& outer) const {
+    for (int k = 0; k < operands; ++k) {
+      if (outer.stride[k] != inner.size * inner.stride[k]) return false;
+    }
+    return true;
+  }
+
+  void merge_dims() {
+    int kept = std::min(rank, 1);
+    for (int d = 1; d < rank; ++d) {
+      if (continues(dim[kept - 1], dim[d])) {
+        dim[kept - 1].size *= dim[d].size;
+      } else {
+        dim[kept++] = dim[d];
+      }
+    }
+    rank = kept;
+  }
+};
+
+}  // namespace add2
