@@ -22,6 +22,9 @@ struct Functor {
   // too.
   template <class T>
   static constexpr bool kSupports = kind_of<T> == Kind::Floating;
+
+  // Whether a functor of two inputs has on_words<T>, which does four one-byte elements at once.
+  static constexpr bool kHasWordForm = false;
 };
 
 template <class Op, class T, size_t... I>

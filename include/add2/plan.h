@@ -85,10 +85,10 @@ struct Plan {
     return fastest;
   }
 
-  // A dimension that some input would rather be walked along than the output's; 0 if none.
-  int transposed_dim() const {
+  // The first input that would rather be walked along another dimension than the output; 0 if none.
+  int transposed_input() const {
     for (int k = outputs; k < operands; ++k) {
-      if (dim[0].stride[k] != 0 && fastest_dim(k) != 0) return fastest_dim(k);
+      if (dim[0].stride[k] != 0 && fastest_dim(k) != 0) return k;
     }
     return 0;
   }

@@ -107,7 +107,7 @@ class RandomPlan {
   std::vector<int64_t> choose_strides(bool is_output) {
     std::vector<int64_t> order(sizes_.size()), strides(sizes_.size());
     std::iota(order.begin(), order.end(), 0);
-    if (random_.chance(3)) std::shuffle(order.begin(), order.end(), random_);
+    if (random_.chance(2)) std::shuffle(order.begin(), order.end(), random_);
     const bool broadcast = !is_output && random_.chance(3), sliced = random_.chance(4);
     int64_t step = sliced && random_.chance(4) ? 2 : 1;
     for (const int64_t d : order) {

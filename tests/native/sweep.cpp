@@ -46,7 +46,7 @@ void emulate(const Route& route) {
       std::vector<char> shared(route.layout.shared_bytes);
       std::vector<typename Route::State> state(Route::kThreads);
       for (int t = 0; t < Route::kThreads; ++t) route.load(block, t, shared.data(), state[t]);
-      for (int t = 0; t < Route::kThreads; ++t) route.store(block, t, shared.data(), state[t]);
+      for (int t = 0; t < Route::kThreads; ++t) route.store(shared.data(), state[t]);
     } else {
       for (int t = 0; t < Route::kThreads; ++t) route.run(block, t);
     }
@@ -68,9 +68,9 @@ struct Emulator {
   void operator()(const cuda::Tiled<Op, Sig, Width>& route) const {
     ++taken[Width > 1 ? "tiled_packs" : "tiled_elements"], emulate(route);
   }
-  template <class Op, class Value>
-  void operator()(const cuda::General<Op, Value>& route) const {
-    ++taken["general"], emulate(route);
+  template <class Op, class Sig>
+  void operator()(const cuda::Scattered<Op, Sig>& route) const {
+    ++taken[route.kTyped ? "scattered" : "scattered_any_dtypes"], emulate(route);
   }
 };
 
@@ -135,11 +135,11 @@ bool agrees(const Op& op, DType common, Random& random) {
 
   const bool has_avx2 = __builtin_cpu_supports("avx2");
   const auto isa = cpu::Isa(random.below(1 + has_avx2 + !!__builtin_cpu_supports("avx512vl")));
-  const int64_t max_index = random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex;
+  const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex, 0};
   const bool on_cpu =
       expected == sample.outcome([&] { cpu::launch(plan, op, {isa, in_two_halves}); });
   const bool on_gpu =
-      expected == sample.outcome([&] { cuda::route(plan, op, Emulator{}, max_index); });
+      expected == sample.outcome([&] { cuda::route(plan, op, Emulator{}, limits); });
   if (!on_cpu || !on_gpu) {
     printf("mismatch in the %s\n", on_cpu ? "GPU routes" : "CPU back end");
     sample.print();

@@ -11,8 +11,8 @@ class Walk {
  public:
   Walk(const Plan& plan, Loop loop, const void* op, Isa isa)
       : plan_(plan), loop_(loop), op_(op), size_(size_of(loop_dtype(plan))) {
-    const int transposed = plan.transposed_dim();
-    y_ = transposed ? transposed : 1;
+    const int transposed = plan.transposed_input();
+    y_ = transposed ? plan.fastest_dim(transposed) : 1;
     width_ = plan.dim[0].size;
     height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
     for (int k = 0; k < plan.operands; ++k) describe(k, isa);

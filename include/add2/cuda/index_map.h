@@ -5,6 +5,8 @@
 
 namespace add2::cuda {
 
+ADD2_FN uint32_t at_most(uint32_t n, uint32_t limit) { return n < limit ? n : limit; }
+
 // Divides by a d >= 2 that is known ahead of time; exact for numerators below 2^31.
 struct Divisor {
   uint32_t multiplier, shift;
@@ -81,8 +83,8 @@ struct IndexMap {
   ADD2_FN int32_t offset(uint32_t index) const { return offsets<1>({index})[0]; }
 };
 
-// The typed routes keep their arguments small; the general one takes any 31-bit index space.
+// The typed routes keep their arguments small; the untyped one takes any 31-bit index space.
 constexpr int kTypedRank = 6;
-constexpr int kGeneralRank = 31;
+constexpr int kAnyRank = 31;
 
 }  // namespace add2::cuda

@@ -13,7 +13,10 @@ namespace add2::cuda {
 
 // The route is a __grid_constant__ so that indexing its arrays does not copy it to the stack.
 template <class Route>
-__global__ void __launch_bounds__(Route::kThreads) kernel(const __grid_constant__ Route route) {
+__global__ void __launch_bounds__(Route::kThreads,
+                                  Route::kUsesSharedMemory
+                                      ? tuning::kTiledResidentThreads / Route::kThreads
+                                      : 0) kernel(const __grid_constant__ Route route) {
 #if __CUDA_ARCH__ >= 900
   // With dependent launch this grid may start while the one before it still runs. No global memory
   // may be touched before the wait, which is why no pointer is __restrict__: the compiler is free
@@ -26,7 +29,7 @@ __global__ void __launch_bounds__(Route::kThreads) kernel(const __grid_constant_
     typename Route::State state;
     route.load(blockIdx.x, threadIdx.x, shared, state);
     __syncthreads();
-    route.store(blockIdx.x, threadIdx.x, shared, state);
+    route.store(shared, state);
   } else {
     route.run(blockIdx.x, threadIdx.x);
   }

@@ -109,6 +109,15 @@ struct Packed {
   };
 };
 
+// Stops the compiler from working a pointer out afresh for each guarded access to it.
+ADD2_FN char* in_register(char* global) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+#endif
+  return global;
+}
+
 template <class T>
 ADD2_FN T load_element(const char* base, int32_t offset) {
   return Packed<T, 1>::load(base, offset).template get<T>(0);

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "add2/cuda/flat.h"
-#include "add2/cuda/general.h"
+#include "add2/cuda/scattered.h"
 #include "add2/cuda/strided.h"
 #include "add2/cuda/tiled.h"
 
@@ -41,44 +41,64 @@ void for_each_piece(const Plan& plan, int64_t limit, const Body& body) {
 }
 
 template <class Sig, class Op, class Launcher>
-bool try_typed_routes(const Plan& plan, const Op& op, Launcher& launch) {
-  if (!Sig::matches(plan)) return false;
-  if (is_flat(plan, Sig::kWidth)) {
-    launch(Flat<Op, Sig>(plan, op));
-    return true;
-  }
-  if constexpr (!Sig::kFlatOnly) {
-    if (plan.rank > kTypedRank) return false;
-    if (const int y = tile_dim(plan); y == 0) {
-      launch(Strided<Op, Sig>(plan, op));
-    } else if (tiles_have_packs(plan, y, Sig::kWidth)) {
-      launch(Tiled<Op, Sig, Sig::kWidth>(plan, y, op));
-    } else {
-      launch(Tiled<Op, Sig, 1>(plan, y, op));
+void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
+  if (const int k = plan.transposed_input(); k && plan.numel > small && !plan.has_constant()) {
+    const TileDims dims(plan, k);
+    if (dims.shortest_run >= tuning::kMinTileExtent) {
+      if (dims.have_packs(plan, Sig::kWidth)) {
+        return launch(Tiled<Op, Sig, Sig::kWidth>(plan, dims, op));
+      }
+      return launch(Tiled<Op, Sig, 1>(plan, dims, op));
     }
   }
-  return !Sig::kFlatOnly;
+  if (plan.numel > small && suits_strided(plan, Sig::kWidth)) {
+    return launch(Strided<Op, Sig>(plan, op));
+  }
+  launch(Scattered<Op, Sig>(plan, op));
+}
+
+template <class Sig, class Op, class Launcher>
+bool try_signature(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
+  if (!Sig::matches(plan)) return false;
+  if (is_flat(plan, Sig::kWidth)) return launch(Flat<Op, Sig>(plan, op)), true;
+  if constexpr (!Sig::kFlatOnly) {
+    if (plan.rank <= kTypedRank) return route_by_layout<Sig>(plan, op, launch, small), true;
+  }
+  return false;
 }
 
 template <class Op, class Launcher, class... Sigs>
-bool try_each_signature(const Plan& plan, const Op& op, Launcher& launch, std::tuple<Sigs...>) {
-  return (try_typed_routes<Sigs>(plan, op, launch) || ...);
+bool try_signatures(const Plan& plan, const Op& op, Launcher& launch,
+                    [[maybe_unused]] int64_t small, std::tuple<Sigs...>) {
+  return (try_signature<Sigs>(plan, op, launch, small) || ...);
 }
 
-// Calls launch(route) once for each piece of the plan.
+// Tests lower these to reach every route with small operands.
+struct Limits {
+  int64_t max_index = kMaxIndex, small = tuning::kSmallElements;
+};
+
+// Calls launch(route) once for each piece of a plan whose common dtype is Common.
+template <class Common, class Signatures, class Op, class Launcher>
+void route_as(const Plan& whole, const Op& op, Launcher&& launch, Limits limits = {}) {
+  for_each_piece(whole, limits.max_index, [&](const Plan& plan) {
+    if (!try_signatures(plan, op, launch, limits.small, Signatures{})) {
+      launch(Scattered<Op, AnyDTypesFor<Common>>(plan, op));
+    }
+  });
+}
+
 template <class Op, class Launcher>
-void route(const Plan& whole, const Op& op, Launcher&& launch, int64_t max_index = kMaxIndex) {
-  for_each_piece(whole, max_index, [&](const Plan& plan) {
-    visit(plan.dtype, [&](auto tag) {
-      using Common = typename decltype(tag)::type;
-      if constexpr (Op::template kSupports<Common>) {
-        if (try_typed_routes<Uniform<Common, Op::kOperands>>(plan, op, launch)) return;
-        if (try_each_signature(plan, op, launch, typename MixedSignatures<Op>::type{})) return;
-        launch(General<Op, GeneralCompute<Common>>(plan, op));
-      } else {
-        throw std::invalid_argument("add2: this operator has no kernel for that dtype");
-      }
-    });
+void route(const Plan& plan, const Op& op, Launcher&& launch, Limits limits = {}) {
+  visit(plan.dtype, [&](auto tag) {
+    using Common = typename decltype(tag)::type;
+    if constexpr (Op::template kSupports<Common>) {
+      using Signatures = decltype(std::tuple_cat(std::tuple<Uniform<Common, Op::kOperands>>{},
+                                                 typename MixedSignatures<Op>::type{}));
+      route_as<Common, Signatures>(plan, op, launch, limits);
+    } else {
+      throw std::invalid_argument("add2: this operator has no kernel for that dtype");
+    }
   });
 }
 

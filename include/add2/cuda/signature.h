@@ -41,23 +41,24 @@ struct Uniform : Uniform<T, Operands - 1, T, Stored...> {};
 template <class T, class... Stored>
 struct Uniform<T, 0, Stored...> : Signature<T, Stored...> {};
 
-// Specialise this to give mixed dtypes typed kernels. Those not listed take the general route.
+// Specialise this to give mixed dtypes typed kernels. Those not listed are scattered.
 template <class Op>
 struct MixedSignatures {
   using type = std::tuple<>;
 };
 
-// Whether operand k is at a pack boundary `skew` elements before its first.
-inline bool is_aligned(const Plan& plan, int k, int width, int skew = 0) {
+// Whether operand k is at a pack boundary `head` elements after its first.
+inline bool is_aligned(const Plan& plan, int k, int width, int head = 0) {
   const int size = size_of(plan.operand[k].dtype);
-  return (reinterpret_cast<uintptr_t>(plan.operand[k].data) - skew * size) % (width * size) == 0;
+  return (reinterpret_cast<uintptr_t>(plan.operand[k].data) + head * size) % (width * size) == 0;
 }
 
 // Applies `op` to the first Width elements of each input pack.
 // `amend(k, value)` may replace a value of operand k once it has been unpacked.
 template <class Sig, int Width, class Op, class Amend>
-ADD2_FN Array<Pack, Op::kOutputs> apply(const Op& op, const Array<Pack, Op::kInputs>& inputs,
-                                        Amend&& amend) {
+ADD2_FN Array<Pack, Op::kOutputs> apply_by_element(const Op& op,
+                                                   const Array<Pack, Op::kInputs>& inputs,
+                                                   Amend&& amend) {
   using Value = Compute<typename Sig::Common>;
   Array<Array<Value, Width>, Op::kOutputs> results;
   ADD2_UNROLL
@@ -80,6 +81,22 @@ ADD2_FN Array<Pack, Op::kOutputs> apply(const Op& op, const Array<Pack, Op::kInp
     outputs[k] = Packed<Out, Width>::from(results[k]);
   });
   return outputs;
+}
+
+template <class Sig, int Width, class Op, class Amend>
+ADD2_FN Array<Pack, Op::kOutputs> apply(const Op& op, const Array<Pack, Op::kInputs>& inputs,
+                                        Amend&& amend) {
+  if constexpr (Op::kHasWordForm && Sig::kLargestSize == 1) {
+    using Value = Compute<typename Sig::Common>;
+    Pack result;
+    ADD2_UNROLL
+    for (int w = 0; w < kPackBytes / 4; ++w) {
+      result.word[w] = op.template on_words<Value>(inputs[0].word[w], inputs[1].word[w]);
+    }
+    return {result};
+  } else {
+    return apply_by_element<Sig, Width>(op, inputs, amend);
+  }
 }
 
 template <class Sig, int Width, class Op>

@@ -1,5 +1,5 @@
 // The strided route: broadcasts, slices, misaligned pointers and constants. It walks the output in
-// packs, and each input follows in the way that strided_layout.h chose for it.
+// aligned packs, and each input follows in the way that strided_layout.h chose for it.
 #pragma once
 
 #include "add2/cuda/strided_layout.h"
@@ -16,118 +16,135 @@ struct Strided {
   template <int K>
   using Stored = typename Sig::template Stored<K>;
 
-  StridedOperand operand[Op::kOperands];
-  StridedLayout layout;
+  // Packs cover [head, tail). One more block takes the few elements outside, a thread each. They
+  // include the last whole pack, which a shifted load could not fetch without reading past the end.
+  uint32_t head, tail, numel;
+  BlockOrder order;
   uint32_t blocks;
+  StridedOperand operand[Op::kOperands];
   Value constant[Op::kOperands];
   Op op;
 
   Strided(const Plan& plan, const Op& functor)
-      : layout(plan, kWidth, kBlockElements, operand), blocks(layout.blocks), op(functor) {
+      : head(head_elements(plan, kWidth)),
+        tail(head + ((plan.numel - head) / kWidth - 1) * kWidth),
+        numel(plan.numel),
+        order(plan, tail - head, kBlockElements),
+        blocks(order.blocks + 1),
+        op(functor) {
     for (int k = 0; k < Op::kOperands; ++k) {
-      if (plan.operand[k].is_constant()) constant[k] = plan.operand[k].constant.as<Value>();
+      operand[k].assign(plan, k, kWidth);
+      constant[k] = plan.operand[k].is_constant() ? plan.operand[k].constant.as<Value>() : Value{};
     }
   }
 
   ADD2_FN void run(uint32_t block, uint32_t thread) const {
-    const Walk walk = start_walk(block, thread);
-    Array<Pack, Op::kInputs> inputs[kPacks];
+    if (block == order.blocks) return run_element(thread < head ? thread : tail + thread - head);
+    const uint32_t start =
+        head + order.chunk.offset(block) * uint32_t{kBlockElements} + thread * kWidth;
+    if (start >= tail) return;
+    // Packs out of range are moved to the last one, so that loads need no guard.
+    Indices first;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p)
+      first[p] = at_most(start + p * kThreads * kWidth, tail - kWidth);
+
+    Array<Pack, kPacks> loaded[Op::kOperands] = {};
     // Aligned loads first: nothing waits for them, so they are in flight during the others.
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      if (walk.by_element || operand[k].access != Access::Aligned) return;
-      const auto offset = operand[k].map.offsets(walk.first);
+      if (operand[k].access != Access::Aligned) return;
+      const auto offset = operand[k].map.offsets(first);
       ADD2_UNROLL
       for (int p = 0; p < kPacks; ++p) {
-        inputs[p][k - Op::kOutputs] =
-            Packed<Stored<k.value>, kWidth>::load(operand[k].data, offset[p]);
+        loaded[k][p] = Packed<Stored<k.value>, kWidth>::load(operand[k].data, offset[p]);
       }
     });
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      if (!walk.by_element && operand[k].access == Access::Aligned) return;
-      const auto packs = load_unaligned<k.value>(walk);
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) inputs[p][k - Op::kOutputs] = packs[p];
+      if (operand[k].access != Access::Aligned) loaded[k] = load_unaligned<k.value>(first);
     });
 
-    Array<Pack, Op::kOutputs> outputs[kPacks];
+    Array<int32_t, kPacks> target[Op::kOutputs];
+    ADD2_UNROLL
+    for (int k = 0; k < Op::kOutputs; ++k) target[k] = operand[k].map.offsets(first);
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p) {
-      outputs[p] = apply<Sig, kWidth>(op, inputs[p], [&](int k, Value loaded) {
-        // A 16-bit pack cannot carry a constant at the precision that it is due.
-        const bool replace =
-            is_float16<typename Sig::Common> && operand[k].access == Access::Constant;
-        return replace ? constant[k] : loaded;
+      Array<Pack, Op::kInputs> inputs;
+      ADD2_UNROLL
+      for (int i = 0; i < Op::kInputs; ++i) inputs[i] = loaded[Op::kOutputs + i][p];
+      const auto outputs = compute<kWidth>(inputs);
+      if (start + p * kThreads * kWidth >= tail) break;
+      static_for<0, Op::kOutputs>([&](auto k) {
+        Packed<Stored<k.value>, kWidth>::store(operand[k].data, target[k][p], outputs[k]);
       });
     }
-    static_for<0, Op::kOutputs>([&](auto k) { store<k.value>(walk, outputs); });
   }
 
  private:
-  // The linear indices of a thread: pack p holds first[p] + j * step.
-  struct Walk {
-    Array<uint32_t, kPacks> first;
-    bool by_element;
+  using Indices = Array<uint32_t, kPacks>;
 
-    ADD2_FN uint32_t index(int p, int j) const {
-      return first[p] + j * (by_element ? kThreads : 1);
-    }
-  };
+  // A 16-bit pack cannot carry a constant at the precision that it is due, so compute() puts it in.
+  static constexpr bool kPacksHoldConstants = !is_float16<typename Sig::Common>;
 
-  ADD2_FN Walk start_walk(uint32_t block, uint32_t thread) const {
-    // Before element 0 the index wraps, and so is out of range too.
-    const uint32_t start =
-        layout.block_order.offset(block) * uint32_t{kBlockElements} - layout.skew;
-    const bool is_edge = start >= layout.numel || start + kBlockElements > layout.numel;
-    Walk walk;
-    walk.by_element = is_edge || layout.interleaved;
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      walk.first[p] = start + p * kThreads * kWidth + thread * (walk.by_element ? 1 : kWidth);
+  template <int K>
+  ADD2_FN Pack constant_pack() const {
+    if constexpr (kPacksHoldConstants && std::is_same_v<Stored<K>, typename Sig::Common>) {
+      return Packed<Stored<K>, kWidth>::splat(cast<Stored<K>>(constant[K]));
     }
-    return walk;
+    return {};
   }
 
-  // Indices out of range are moved to the last element, so that loads need no guard.
-  ADD2_FN Array<int32_t, kWidth> element_offsets(int k, const Walk& walk, int p) const {
-    Array<uint32_t, kWidth> index;
-    ADD2_UNROLL
-    for (int j = 0; j < kWidth; ++j) {
-      index[j] = walk.index(p, j) < layout.numel - 1 ? walk.index(p, j) : layout.numel - 1;
-    }
-    return operand[k].map.offsets(index);
+  template <int Width>
+  ADD2_FN Array<Pack, Op::kOutputs> compute(const Array<Pack, Op::kInputs>& inputs) const {
+    return apply<Sig, Width>(op, inputs, [&](int k, Value loaded) {
+      return !kPacksHoldConstants && operand[k].access == Access::Constant ? constant[k] : loaded;
+    });
+  }
+
+  ADD2_FN void run_element(uint32_t index) const {
+    if (index >= numel) return;
+    Array<Pack, Op::kInputs> inputs;
+    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
+      const StridedOperand& source = operand[k];
+      inputs[k - Op::kOutputs] =
+          source.access == Access::Constant
+              ? constant_pack<k.value>()
+              : Packed<Stored<k.value>, 1>::load(source.data, source.map.offset(index));
+    });
+    const auto outputs = compute<1>(inputs);
+    static_for<0, Op::kOutputs>([&](auto k) {
+      Packed<Stored<k.value>, 1>::store(operand[k].data, operand[k].map.offset(index), outputs[k]);
+    });
   }
 
   template <int K>
-  ADD2_FN Array<Pack, kPacks> load_unaligned(const Walk& walk) const {
+  ADD2_FN Array<Pack, kPacks> load_unaligned(const Indices& first) const {
     using T = Stored<K>;
     using Memory = Packed<T, kWidth>;
     const StridedOperand& source = operand[K];
     Array<Pack, kPacks> packs{};
 
     if (source.access == Access::Constant) {
-      if constexpr (std::is_same_v<T, typename Sig::Common> && !is_float16<T>) {
-        ADD2_UNROLL
-        for (int p = 0; p < kPacks; ++p) packs[p] = Memory::splat(cast<T>(constant[K]));
-      }
+      ADD2_UNROLL
+      for (int p = 0; p < kPacks; ++p) packs[p] = constant_pack<K>();
       return packs;
     }
 
-    if (kWidth > 1 && !walk.by_element && source.access != Access::Gather) {
+    if (kWidth > 1 && source.access != Access::Gather) {
       Array<uint32_t, 2 * kPacks> ends;
       ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p)
-        ends[p] = walk.first[p], ends[kPacks + p] = ends[p] + kWidth - 1;
+      for (int p = 0; p < kPacks; ++p) ends[p] = first[p], ends[kPacks + p] = first[p] + kWidth - 1;
       const auto offset = source.map.offsets(ends);
       bool in_one_run = true, shiftable = true;
       ADD2_UNROLL
       for (int p = 0; p < kPacks; ++p) {
         in_one_run &= uint32_t(offset[kPacks + p]) - offset[p] == (kWidth - 1) * source.map.stride;
-        shiftable &= offset[p] >= kWidth && offset[p] <= source.last_shiftable;
+        shiftable &= offset[p] <= source.last_shiftable;
       }
       if (in_one_run && source.access == Access::Splat) {
         ADD2_UNROLL
-        for (int p = 0; p < kPacks; ++p)
+        for (int p = 0; p < kPacks; ++p) {
           packs[p] = Memory::splat(load_element<T>(source.data, offset[p]));
+        }
         return packs;
       }
       if (in_one_run && shiftable) {
@@ -139,32 +156,14 @@ struct Strided {
 
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p) {
-      const auto offset = element_offsets(K, walk, p);
+      Array<uint32_t, kWidth> index;
+      ADD2_UNROLL
+      for (int j = 0; j < kWidth; ++j) index[j] = first[p] + j;
+      const auto offset = source.map.offsets(index);
       ADD2_UNROLL
       for (int j = 0; j < kWidth; ++j) packs[p].set(j, load_element<T>(source.data, offset[j]));
     }
     return packs;
-  }
-
-  template <int K>
-  ADD2_FN void store(const Walk& walk, const Array<Pack, Op::kOutputs> (&outputs)[kPacks]) const {
-    using T = Stored<K>;
-    if (!walk.by_element) {
-      const auto offset = operand[K].map.offsets(walk.first);
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p)
-        Packed<T, kWidth>::store(operand[K].data, offset[p], outputs[p][K]);
-      return;
-    }
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      const auto offset = element_offsets(K, walk, p);
-      ADD2_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        if (walk.index(p, j) >= layout.numel) continue;
-        store_element(operand[K].data, offset[j], outputs[p][K].template get<T>(j));
-      }
-    }
   }
 };
 

@@ -16,14 +16,22 @@ struct Tiled {
                                       ceil_log2(ceil_div(Op::kInputs, 2));
   static constexpr int kPacks =
       std::clamp(kThreadBytes / (Width * Sig::kLargestSize), 1, tuning::kTiledElements);
-
   static constexpr int kPassBits = ceil_log2(kThreads * Width);  // The block moves 2^this at once.
 
   template <int K>
   using Stored = typename Sig::template Stored<K>;
 
+  // A thread's part of a tile: pack p starts at (along, across + p * step).
+  struct Share {
+    uint32_t along, across, step;
+    uint32_t along_start, across_start;  // Where the tile lies.
+    uint32_t along_extent, across_extent;
+  };
+
   // What a thread keeps in registers across the barrier.
   struct State {
+    Share by_x;
+    uint32_t rest;
     Array<Pack, Op::kInputs> inputs[kPacks];
   };
 
@@ -32,23 +40,27 @@ struct Tiled {
   uint32_t blocks;
   Op op;
 
-  Tiled(const Plan& plan, int y_dim, const Op& functor)
-      : layout(plan, y_dim, ceil_log2(kThreads * kPacks * Width), kPassBits, operand),
+  Tiled(const Plan& plan, const TileDims& dims, const Op& functor)
+      : layout(plan, dims, ceil_log2(kThreads * kPacks * Width), kPassBits, operand),
         blocks(layout.blocks),
         op(functor) {}
 
   ADD2_FN void load(uint32_t block, uint32_t thread, char* shared, State& state) const {
-    const Share by_x = share(layout.x, layout.y, block, thread);
-    const Share by_y = share(layout.y, layout.x, block, thread);
+    const uint32_t x = layout.x.start.offset(block), y = layout.y.start.offset(block);
+    const Share by_y = share(layout.y, y, layout.x, x, thread);
+    state.by_x = share(layout.x, x, layout.y, y, thread);
+    state.rest = layout.rest.offset(block);
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      const Share mine = operand[k].shared_offset < 0 ? by_x : by_y;
-      const Cursor cursor = locate(operand[k], mine, block);
+      const Share mine = operand[k].shared_offset < 0 ? state.by_x : by_y;
+      const char* base = locate<k.value>(mine, state.rest);
       ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) {
-        Pack& pack = state.inputs[p][k - Op::kOutputs];
-        pack = {};
-        if (p < mine.packs)
-          pack = Packed<Stored<k.value>, Width>::load(operand[k].data, cursor.at(p));
+      for (int first = 0; first < kPacks; first += kBatch) {
+        const auto offset = operand[k].across.offsets(rows(mine, first));
+        ADD2_UNROLL
+        for (int p = 0; p < kBatch; ++p) {
+          state.inputs[first + p][k - Op::kOutputs] =
+              Packed<Stored<k.value>, Width>::load(base, offset[p]);
+        }
       }
     });
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
@@ -65,64 +77,79 @@ struct Tiled {
     });
   }
 
-  ADD2_FN void store(uint32_t block, uint32_t thread, const char* shared, State& state) const {
-    const Share mine = share(layout.x, layout.y, block, thread);
-    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      if (operand[k].shared_offset < 0) return;
-      const char* tile = shared + operand[k].shared_offset;
-      const uint32_t first = slot(mine.along, mine.across);
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) {
-        Pack pack{};
+  ADD2_FN void store(const char* shared, State& state) const {
+    const Share& mine = state.by_x;
+    if (mine.along_start + mine.along >= mine.along_extent) return;
+    char* base[Op::kOutputs];
+    static_for<0, Op::kOutputs>([&](auto k) { base[k] = locate<k.value>(mine, state.rest); });
+    const int32_t left = mine.across_extent - mine.across_start - mine.across;
+    ADD2_UNROLL
+    for (int first = 0; first < kPacks; first += kBatch) {
+      static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
+        if (operand[k].shared_offset < 0) return;
         ADD2_UNROLL
-        for (int j = 0; j < Width; ++j) {
-          pack.set(
-              j, load_element<Stored<k.value>>(tile, first + (j << layout.y.bits) + p * mine.step));
+        for (int p = first; p < first + kBatch; ++p) {
+          state.inputs[p][k - Op::kOutputs] = read_column<k.value>(shared, mine, p);
         }
-        state.inputs[p][k - Op::kOutputs] = pack;
-      }
-    });
-    Cursor cursor[Op::kOutputs];
-    ADD2_UNROLL
-    for (int k = 0; k < Op::kOutputs; ++k) cursor[k] = locate(operand[k], mine, block);
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      const auto outputs = apply<Sig, Width>(op, state.inputs[p]);
-      static_for<0, Op::kOutputs>([&](auto k) {
-        if (p < mine.packs)
-          Packed<Stored<k.value>, Width>::store(operand[k].data, cursor[k].at(p), outputs[k]);
       });
+      Array<int32_t, kBatch> offset[Op::kOutputs];
+      ADD2_UNROLL
+      for (int k = 0; k < Op::kOutputs; ++k)
+        offset[k] = operand[k].across.offsets(rows(mine, first));
+      ADD2_UNROLL
+      for (int p = 0; p < kBatch; ++p) {
+        const auto outputs = apply<Sig, Width>(op, state.inputs[first + p]);
+        static_for<0, Op::kOutputs>([&](auto k) {
+          if (int32_t((first + p) * mine.step) >= left) return;
+          Packed<Stored<k.value>, Width>::store(base[k], offset[k][p], outputs[k]);
+        });
+      }
     }
   }
 
  private:
-  // A thread's part of a tile: pack p starts at (along, across + p * step).
-  struct Share {
-    uint32_t along, across, step;
-    int packs;  // How many of them lie inside the tensor.
-  };
+  // Offsets are worked out a few at a time: all at once, they would take half of the registers.
+  static constexpr int kBatch = std::min(kPacks, tuning::kTiledBatch);
 
-  struct Cursor {
-    uint32_t first, step;
-    ADD2_FN int32_t at(int p) const { return first + p * step; }
-  };
-
-  static ADD2_FN Share share(const TileSide& along, const TileSide& across, uint32_t block,
-                             uint32_t thread) {
-    const uint32_t step_bits = kPassBits - along.bits;
-    Share mine{thread * Width & ((1u << along.bits) - 1), thread * Width >> along.bits,
-               1u << step_bits, 0};
-    if (along.start.offset(block) + mine.along < along.extent) {
-      const int32_t left = across.extent - across.start.offset(block) - mine.across;
-      mine.packs = (left + int32_t(mine.step) - 1) >> step_bits;
-    }
-    return mine;
+  static ADD2_FN Share share(const TileSide& along, uint32_t along_start, const TileSide& across,
+                             uint32_t across_start, uint32_t thread) {
+    return {thread * Width & ((1u << along.bits) - 1),
+            thread * Width >> along.bits,
+            1u << (kPassBits - along.bits),
+            along_start,
+            across_start,
+            along.extent,
+            across.extent};
   }
 
-  static ADD2_FN Cursor locate(const TiledOperand& target, const Share& mine, uint32_t block) {
-    return {target.corner.offset(block) + mine.along * target.stride_along +
-                mine.across * target.stride_across,
-            mine.step * target.stride_across};
+  // Here and in rows(), packs outside the tensor are moved to its edge, so loads need no guard.
+  template <int K>
+  ADD2_FN char* locate(const Share& mine, uint32_t rest) const {
+    const uint32_t along = at_most(mine.along_start + mine.along, mine.along_extent - Width);
+    const int64_t offset = operand[K].rest.offset(rest) + operand[K].along.offset(along);
+    return in_register(operand[K].data + offset * int64_t{sizeof(Stored<K>)});
+  }
+
+  static ADD2_FN Array<uint32_t, kBatch> rows(const Share& mine, int first) {
+    Array<uint32_t, kBatch> across;
+    ADD2_UNROLL
+    for (int p = 0; p < kBatch; ++p) {
+      across[p] = at_most(mine.across_start + mine.across + (first + p) * mine.step,
+                          mine.across_extent - 1);
+    }
+    return across;
+  }
+
+  template <int K>
+  ADD2_FN Pack read_column(const char* shared, const Share& mine, int p) const {
+    const uint32_t first = slot(mine.along, mine.across) + p * mine.step;
+    Pack pack{};
+    ADD2_UNROLL
+    for (int j = 0; j < Width; ++j) {
+      const uint32_t at = first + (j << layout.y.bits);
+      pack.set(j, load_element<Stored<K>>(shared + operand[K].shared_offset, at));
+    }
+    return pack;
   }
 
   // Rows run along y. A pack of padding after every Width of them spreads a column over the banks.

@@ -1,5 +1,5 @@
-// Host side of the tiled route: the shape of a tile, and where each operand's tiles start.
-// x is the output's fastest dimension and y is that of a transposed input.
+// Host side of the tiled route: which dimensions make up the sides of a tile, and its shape.
+// Side x runs through the output's fastest dimensions, side y through a transposed input's.
 #pragma once
 
 #include "add2/cuda/index_map.h"
@@ -8,82 +8,136 @@
 
 namespace add2::cuda {
 
-// A staged input is read along y and turned round in shared memory. The rest go along x.
-inline bool is_staged(const Plan& plan, int k, int y) {
-  const int64_t along_x = std::abs(plan.dim[0].stride[k]),
-                along_y = std::abs(plan.dim[y].stride[k]);
-  return k >= plan.outputs && along_y != 0 && (along_x == 0 || along_y < along_x);
-}
+constexpr int kSideRank = 3;
 
-// The dimension to use as y; 0 if tiles would not help.
-inline int tile_dim(const Plan& plan) {
-  if (plan.has_constant()) return 0;
-  const int y = plan.transposed_dim();
-  return std::min(plan.dim[0].size, plan.dim[y].size) >= tuning::kMinTileExtent ? y : 0;
-}
+// Dimensions that are counted through as one, so that short ones still fill a tile.
+struct DimGroup {
+  int rank = 0, dim[kTypedRank];
+  int64_t extent = 1;
 
-// Whether every operand can be moved in aligned packs along its own side of the tile.
-inline bool tiles_have_packs(const Plan& plan, int y, int width) {
-  for (int k = 0; k < plan.operands; ++k) {
-    const int side = is_staged(plan, k, y) ? y : 0;
-    if (plan.dim[side].stride[k] != 1 || !is_aligned(plan, k, width)) return false;
-    for (int d = 0; d < plan.rank; ++d) {
-      if (d != side && plan.dim[d].stride[k] % width != 0) return false;
-    }
+  void add(const Plan& plan, int d) { dim[rank++] = d, extent *= plan.dim[d].size; }
+  bool has(int d) const { return std::count(dim, dim + rank, d) > 0; }
+
+  template <int MaxTerms>
+  void map(const Plan& plan, int k, IndexMap<MaxTerms>& result) const {
+    result.assign(
+        rank, [&](int i) { return plan.dim[dim[i]].size; },
+        [&](int i) { return plan.dim[dim[i]].stride[k]; });
   }
-  return plan.dim[0].size % width == 0 && plan.dim[y].size % width == 0;
-}
+};
+
+struct TileDims {
+  DimGroup x, y, rest;
+  int64_t shortest_run;  // The fewest neighbours in memory that either side starts with.
+
+  // `k` is the transposed input.
+  TileDims(const Plan& plan, int k) {
+    x.add(plan, 0);
+    y.add(plan, plan.fastest_dim(k));
+    // The shorter side has the first choice.
+    while (x.extent < y.extent ? grow(plan, x, 0) || grow(plan, y, k)
+                               : grow(plan, y, k) || grow(plan, x, 0)) {
+    }
+    for (int d = 0; d < plan.rank; ++d) {
+      if (!x.has(d) && !y.has(d)) rest.add(plan, d);
+    }
+    shortest_run = std::min(first_run(plan, x, 0), first_run(plan, y, k));
+  }
+
+  // A staged input is read along y and turned round in shared memory. The rest go along x.
+  bool is_staged(const Plan& plan, int k) const {
+    const int64_t along_x = std::abs(plan.dim[0].stride[k]);
+    const int64_t along_y = std::abs(plan.dim[y.dim[0]].stride[k]);
+    return k >= plan.outputs && along_y != 0 && (along_x == 0 || along_y < along_x);
+  }
+
+  // Whether every operand can be moved in aligned packs along its own side of the tile.
+  bool have_packs(const Plan& plan, int width) const {
+    for (int k = 0; k < plan.operands; ++k) {
+      const int side = is_staged(plan, k) ? y.dim[0] : 0;
+      if (plan.dim[side].stride[k] != 1 || !is_aligned(plan, k, width)) return false;
+      for (int d = 0; d < plan.rank; ++d) {
+        if (d != side && plan.dim[d].stride[k] % width != 0) return false;
+      }
+    }
+    return plan.dim[0].size % width == 0 && plan.dim[y.dim[0]].size % width == 0;
+  }
+
+ private:
+  // Adds the free dimension in which operand k has its smallest step.
+  bool grow(const Plan& plan, DimGroup& side, int k) {
+    const bool fills_tiles = side.extent % tuning::kTileSide == 0;
+    if (fills_tiles || side.extent >= tuning::kLongSide || side.rank == kSideRank) return false;
+    int best = 0;
+    for (int d = 1; d < plan.rank; ++d) {
+      if (x.has(d) || y.has(d)) continue;
+      if (!best || std::abs(plan.dim[d].stride[k]) < std::abs(plan.dim[best].stride[k])) best = d;
+    }
+    if (best) side.add(plan, best);
+    return best != 0;
+  }
+
+  static int64_t first_run(const Plan& plan, const DimGroup& side, int k) {
+    const int64_t step = plan.dim[side.dim[0]].stride[k];
+    int64_t run = 1;
+    for (int i = 0; i < side.rank && plan.dim[side.dim[i]].stride[k] == run * step; ++i) {
+      run *= plan.dim[side.dim[i]].size;
+    }
+    return run;
+  }
+};
 
 struct TiledOperand {
   char* data;
-  int32_t stride_along, stride_across;  // Along the side that it is accessed by, and the other.
-  int32_t shared_offset;                // In bytes; negative unless staged.
-  IndexMap<kTypedRank - 1> corner;      // From the number of a tile.
+  int32_t shared_offset;                  // In bytes; negative unless staged.
+  IndexMap<kSideRank - 1> along, across;  // The side that it is accessed by, and the other.
+  IndexMap<kTypedRank - 3> rest;
 };
 
 struct TileSide {
-  uint32_t extent;  // Of the whole dimension.
-  uint32_t bits;    // log2 of the tile's length.
-  IndexMap<2> start;
+  uint32_t extent;    // Of the whole group.
+  uint32_t bits;      // log2 of the tile's length.
+  IndexMap<2> start;  // From the number of a tile.
 };
 
 struct TiledLayout {
   TileSide x, y;
+  IndexMap<2> rest;  // From the number of a tile.
   uint32_t blocks, shared_bytes;
 
   // A tile holds 2^tile_bits elements, and no side is longer than 2^max_side_bits.
-  TiledLayout(const Plan& plan, int y_dim, int tile_bits, int max_side_bits, TiledOperand* operands)
-      : blocks(1), shared_bytes(0) {
-    x.extent = plan.dim[0].size;
-    y.extent = plan.dim[y_dim].size;
+  TiledLayout(const Plan& plan, const TileDims& dims, int tile_bits, int max_side_bits,
+              TiledOperand* operands)
+      : shared_bytes(0) {
+    x.extent = dims.x.extent;
+    y.extent = dims.y.extent;
     // Square, unless one extent is so short that half of the tile would be empty.
     int x_bits = std::min((tile_bits + 1) / 2, ceil_log2(x.extent));
     x_bits = std::max(x_bits, tile_bits - ceil_log2(y.extent));
     x.bits = std::clamp(x_bits, tile_bits - max_side_bits, max_side_bits);
     y.bits = tile_bits - x.bits;
 
-    // Tiles are numbered along x, then y, then the other dimensions.
-    const auto dim = [&](int i) -> const Dim& {
-      return plan.dim[i == 1 ? y_dim : i == y_dim ? 1 : i];
+    // Tiles are numbered along x, then y, then the rest.
+    const int64_t count[] = {ceil_div(x.extent, 1 << x.bits), ceil_div(y.extent, 1 << y.bits),
+                             dims.rest.extent};
+    const auto number = [&](IndexMap<2>& map, int side, int64_t length) {
+      map.assign(3, [&](int i) { return count[i]; }, [&](int i) { return i == side ? length : 0; });
     };
-    const auto length = [&](int i) {
-      return int64_t{1} << (i == 0 ? x.bits : i == 1 ? y.bits : 0);
-    };
-    const auto count = [&](int i) { return ceil_div(dim(i).size, length(i)); };
-    for (int i = 0; i < plan.rank; ++i) blocks *= count(i);
-    x.start.assign(plan.rank, count, [&](int i) { return i == 0 ? length(i) : 0; });
-    y.start.assign(plan.rank, count, [&](int i) { return i == 1 ? length(i) : 0; });
+    number(x.start, 0, 1 << x.bits);
+    number(y.start, 1, 1 << y.bits);
+    number(rest, 2, 1);
+    blocks = count[0] * count[1] * count[2];
 
     for (int k = 0; k < plan.operands; ++k) {
       TiledOperand& operand = operands[k];
-      const bool staged = is_staged(plan, k, y_dim);
+      const bool staged = dims.is_staged(plan, k);
       operand.data = plan.operand[k].data;
-      operand.stride_along = dim(staged).stride[k];
-      operand.stride_across = dim(!staged).stride[k];
-      operand.corner.assign(plan.rank, count, [&](int i) { return dim(i).stride[k] * length(i); });
+      dims.x.map(plan, k, staged ? operand.across : operand.along);
+      dims.y.map(plan, k, staged ? operand.along : operand.across);
+      dims.rest.map(plan, k, operand.rest);
       operand.shared_offset = staged ? int32_t(shared_bytes) : -1;
-      if (staged)
-        shared_bytes += ((1 << tile_bits) + (1 << x.bits)) * size_of(plan.operand[k].dtype);
+      const int slots = (1 << tile_bits) + (1 << x.bits);
+      if (staged) shared_bytes += ceil_div(slots * size_of(plan.operand[k].dtype), 16) * 16;
     }
   }
 };

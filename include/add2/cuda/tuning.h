@@ -8,17 +8,24 @@ namespace add2::cuda::tuning {
 constexpr int kFlatThreads = 256;
 constexpr int kFlatPacks = 1;
 
-constexpr int kStridedThreads = 256;
-constexpr int kStridedPacks = 2;
+constexpr int kStridedThreads = 96;
+constexpr int kStridedPacks = 4;
 constexpr int64_t kLongRunPacks = 128;
 constexpr int64_t kCachedBytes = 4 << 20;
 
 constexpr int kTiledThreads = 256;
+constexpr int kTiledResidentThreads = 0;
+constexpr int kTiledBatch = 4;
 constexpr int kTiledPacks = 4;
 constexpr int kTiledElements = 16;
-constexpr int kMinTileExtent = 8;
+constexpr int kMinTileExtent = 12;
+constexpr int kTileSide = 64;
+constexpr int kLongSide = 512;
 
-constexpr int kGeneralThreads = 128;
-constexpr int kGeneralElements = 8;
+constexpr int kScatteredThreads = 128;
+constexpr int kScatteredElements = 8;
+constexpr int kUntypedElements = 8;
+constexpr int64_t kScatteredStep = 4;
+constexpr int64_t kSmallElements = 1 << 19;
 
 }  // namespace add2::cuda::tuning

@@ -8,8 +8,10 @@ namespace add2 {
 struct Add : Functor<2> {
   template <class T>
   static constexpr bool kSupports = true;
+  static constexpr bool kHasWordForm = true;
 
   Scalar alpha;
+  bool is_plain_sum = false;  // NumPy's a + b. torch multiplies even by 1 + 0j: inf turns into NaN.
 
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
@@ -22,8 +24,25 @@ struct Add : Functor<2> {
     } else if constexpr (kind_of<T> == Kind::Floating) {
       return std::fma(scale, b, a);
     } else {
+      if (is_plain_sum) return {a.re + b.re, a.im + b.im};
       return {a.re + std::fma(scale.re, b.re, -(scale.im * b.im)),
               a.im + std::fma(scale.re, b.im, scale.im * b.re)};
+    }
+  }
+
+  // One byte at a time, a GPU runs out of integer units before it runs out of bandwidth.
+  template <class T>
+  ADD2_FN uint32_t on_words(uint32_t a, uint32_t b) const {
+    const uint32_t scale = uint8_t(alpha.as<T>());
+    if constexpr (kind_of<T> == Kind::Boolean) {
+      constexpr uint32_t kLowBits = 0x7F7F7F7F;
+      const uint32_t either = a | b * scale;
+      return ((((either & kLowBits) + kLowBits) | either) & ~kLowBits) >> 7;
+    } else {
+      // Every other byte, so that each has room for its carry.
+      constexpr uint32_t kEven = 0x00FF00FF, kOdd = ~kEven;
+      return (((a & kEven) + scale * (b & kEven)) & kEven) |
+             (((a & kOdd) + scale * (b & kOdd)) & kOdd);
     }
   }
 };
