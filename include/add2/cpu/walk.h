@@ -2,8 +2,8 @@
 // An operand that the loop cannot use where it lies is staged through a buffer on the stack.
 #pragma once
 
-#include "add2/cpu/staging.h"
-#include "add2/cpu/tuning.h"
+#include "add2/cpu/convert.h"
+#include "add2/cpu/copy.h"
 
 namespace add2::cpu {
 
@@ -86,6 +86,7 @@ class Walk {
     const int64_t tile_cols = std::max(tuning::kTileRowBytes / largest, elements / height_);
     cols_ = std::min({width_, elements, transposed ? tile_cols : elements});
     rows_ = std::min(height_, elements / cols_);
+    if (transposed && rows_ < height_ && rows_ > 16) rows_ -= rows_ % 16;  // Whole squares.
     across_ = ceil_div(width_, cols_);
     down_ = ceil_div(height_, rows_);
   }
@@ -143,7 +144,7 @@ class Walk {
     if (!converts(source) || !is_dense(source, cols, rows)) {
       char* gathered = converts(source) ? buffers.scratch[0] : held.buffer;
       copy_block({gathered, 1, cols}, {origin, source.col_stride, source.row_stride}, cols, rows,
-                 source.size, by_column(source, cols, rows));
+                 source.size);
       origin = gathered;
     }
     convert(source, held.buffer, origin, cols * rows, buffers.scratch[1]);
@@ -159,7 +160,7 @@ class Walk {
       results = converted;
     }
     copy_block({origin, source.col_stride, source.row_stride}, {results, 1, cols}, cols, rows,
-               source.size, by_column(source, cols, rows));
+               source.size);
   }
 
   static void convert(const Source& source, char* to, const char* from, int64_t n, char* scratch) {
@@ -172,13 +173,6 @@ class Walk {
 
   static bool is_dense(const Source& source, int64_t cols, int64_t rows) {
     return source.col_stride == 1 && (rows == 1 || source.row_stride == cols);
-  }
-
-  // Copies follow the operand's own order, unless that would make the inner loop very short.
-  static bool by_column(const Source& source, int64_t cols, int64_t rows) {
-    constexpr int64_t kShortLoop = 8;
-    if (std::min(cols, rows) < kShortLoop) return rows > cols;
-    return source.row_stride != 0 && std::abs(source.row_stride) < std::abs(source.col_stride);
   }
 
   const Plan& plan_;

@@ -1,0 +1,92 @@
+"""add, add_ and torch_launch_add2.
+
+Each tries the binary first, which declines all but plain tensors and Python numbers. torch.compile
+cannot trace into it, and is shown torch's own operator, which it can fuse.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function
+
+from ._extension import C, ops
+
+Number = bool | int | float | complex
+
+_PLAIN = (Tensor, torch.nn.Parameter, bool, int, float, complex, type(None))
+
+
+def _as_number(value: Any) -> Any:
+    """torch takes NumPy's scalars for numbers."""
+    return value.item() if isinstance(value, np.integer | np.floating | np.complex128) else value
+
+
+def _only_a_mode_intervenes(*arguments: Any) -> bool:
+    """Such as the one behind torch.set_default_device, which should not cost us our kernels."""
+    return torch._C._is_torch_function_mode_enabled() and all(type(x) in _PLAIN for x in arguments)
+
+
+def add(
+    input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
+    """`input + alpha * other`, as `torch.add` computes it."""
+    if not is_dynamo_compiling():
+        result = C.add(input, other, alpha, out)
+        if result is NotImplemented:
+            result = _add_unusual(input, other, alpha, out)
+        if result is not NotImplemented:
+            return result
+    if out is None:
+        return torch.add(input, other, alpha=alpha)
+    return torch.add(input, other, alpha=alpha, out=out)
+
+
+def _add_unusual(input: Any, other: Any, alpha: Any, out: Any) -> Any:
+    input, other, alpha = _as_number(input), _as_number(other), _as_number(alpha)
+    if _only_a_mode_intervenes(input, other, alpha, out):
+        return handle_torch_function(add, (), input, other, alpha=alpha, out=out)
+    return C.add(input, other, alpha, out)
+
+
+def add_(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+    """`input += alpha * other`, as `Tensor.add_` computes it. Returns `input`."""
+    if not is_dynamo_compiling():
+        result = C.add_(input, other, alpha)
+        if result is NotImplemented:
+            result = _add_in_place_unusual(input, other, alpha)
+        if result is not NotImplemented:
+            return result
+    return input.add_(other, alpha=alpha)
+
+
+def _add_in_place_unusual(input: Any, other: Any, alpha: Any) -> Any:
+    check_tensors("add_", input=input)
+    other, alpha = _as_number(other), _as_number(alpha)
+    if _only_a_mode_intervenes(input, other, alpha):
+        return handle_torch_function(add_, (), input, other, alpha=alpha)
+    return C.add_(input, other, alpha)
+
+
+def torch_launch_add2(c: Tensor, a: Tensor, b: Tensor, n: int) -> None:
+    """Sets the first `n` elements of `c` to `a + b`.
+
+    All three are contiguous and share a dtype and a device.
+    """
+    if not is_dynamo_compiling():
+        if C.torch_launch_add2(c, a, b, n) is None:
+            return
+        check_tensors("torch_launch_add2", c=c, a=a, b=b)
+        if isinstance(n, bool) or not isinstance(n, int | np.integer | torch.SymInt):
+            raise TypeError(f"add2.torch_launch_add2: `n` must be an int, not {type(n).__name__}")
+    ops.torch_launch_add2(c, a, b, n)
+
+
+def check_tensors(operator: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not torch.overrides.is_tensor_like(value):
+            raise TypeError(
+                f"add2.{operator}: `{name}` must be a Tensor, not {type(value).__name__}"
+            )

@@ -1,0 +1,46 @@
+"""autograd.Function and nn.Module wrappers, for code that is written in terms of them.
+
+The functions that they wrap are differentiable already, in C++, and cost less to call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._add import Number, add
+
+
+class AddFunction(torch.autograd.Function):
+    """`AddFunction.apply(input, other)`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(input: Tensor, other: Tensor) -> Tensor:
+        return add(input, other)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.is_real = [isinstance(x, Tensor) and not x.is_complex() for x in inputs]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The engine sums each over its broadcast dimensions, and casts it.
+        return tuple(
+            (grad.real if is_real and grad.is_complex() else grad) if needed else None
+            for needed, is_real in zip(ctx.needs_input_grad, ctx.is_real, strict=True)
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, input_tangent: Tensor | None, other_tangent: Tensor | None) -> Tensor:
+        return add(
+            *(0 if tangent is None else tangent for tangent in (input_tangent, other_tangent))
+        )
+
+
+class Add(torch.nn.Module):
+    """`Add()(input, other)` is `add(input, other)`."""
+
+    def forward(self, input: Tensor, other: Tensor | Number) -> Tensor:
+        return add(input, other)

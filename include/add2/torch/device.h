@@ -1,0 +1,65 @@
+// Lends the engine torch's allocator, threads and streams.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <ATen/core/Tensor.h>
+
+#ifdef ADD2_WITH_CUDA
+#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
+#include "add2/backends.h"
+
+namespace add2 {
+
+// Straight from the allocator, without a trip through the dispatcher. No strides: contiguous.
+inline at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype,
+                           [[maybe_unused]] at::Device device) {
+#ifdef ADD2_WITH_CUDA
+  if (device.is_cuda()) {
+    return strides.empty() ? at::detail::empty_cuda(shape, dtype, device, std::nullopt)
+                           : at::detail::empty_strided_cuda(shape, strides, dtype, device);
+  }
+#endif
+  return strides.empty() ? at::detail::empty_cpu(shape, dtype)
+                         : at::detail::empty_strided_cpu(shape, strides, dtype);
+}
+
+// Follows torch's choice of instruction set, and so ATEN_CPU_CAPABILITY.
+inline const cpu::Context& cpu_context() {
+  static const cpu::Context context{
+      at::get_cpu_capability() == "AVX512" ? cpu::Isa::Avx512
+      : at::get_cpu_capability() == "AVX2" ? cpu::Isa::Avx2
+                                           : cpu::Isa::Baseline,
+      [](int64_t count, int64_t grain, cpu::Context::Task task, const void* state) {
+        at::parallel_for(0, count, grain,
+                         [&](int64_t begin, int64_t end) { task(state, begin, end); });
+      }};
+  return context;
+}
+
+#ifdef ADD2_WITH_CUDA
+// Makes a device current for a scope, and gives its current stream.
+class CurrentStream {
+ public:
+  explicit CurrentStream(at::Device device) : guard_(device), index_(device.index()) {}
+  operator cuda::Stream() const { return {c10::cuda::getCurrentCUDAStream(index_), index_}; }
+
+ private:
+  c10::cuda::CUDAGuard guard_;
+  c10::DeviceIndex index_;
+};
+#endif
+
+template <class Op>
+void launch(const Plan& plan, const Op& op, [[maybe_unused]] at::Device device) {
+#ifdef ADD2_WITH_CUDA
+  if (device.is_cuda()) return cuda::launch(plan, op, CurrentStream(device));
+#endif
+  cpu::launch(plan, op, cpu_context());
+}
+
+}  // namespace add2
