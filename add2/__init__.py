@@ -5,20 +5,38 @@ import pkgutil
 # Run from a checkout, this folder hides the installed one, which holds the binary.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from . import jit
 from ._add import add, add_, torch_launch_add2
-from ._modules import Add, AddFunction
+from ._arrays.streamed import streamed_add
+from ._elementwise import elementwise
+from ._foreach import foreach_add_, foreach_lerp_
+from ._modules import Add, AddFunction, Sigmoid, SigmoidFunction
+from ._operators import add_squares, gated_add, sigmoid, sigmoid_backward
 from ._override import disable, enable, enabled
+from ._paths import get_include
 from ._version import __version__
 
 __all__ = [
     "Add",
     "AddFunction",
+    "Sigmoid",
+    "SigmoidFunction",
     "__version__",
     "add",
     "add_",
+    "add_squares",
     "disable",
+    "elementwise",
     "enable",
     "enabled",
+    "foreach_add_",
+    "foreach_lerp_",
+    "gated_add",
+    "get_include",
+    "jit",
+    "sigmoid",
+    "sigmoid_backward",
+    "streamed_add",
     "torch_launch_add2",
 ]
 

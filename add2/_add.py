@@ -4,7 +4,7 @@ Each tries the binary first, which declines all but plain tensors and Python num
 cannot trace into it, and is shown torch's own operator, which it can fuse.
 """
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -12,16 +12,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
+from ._arrays import add_arrays
+from ._dispatch import check_tensors
 from ._extension import C, ops
 
 Number = bool | int | float | complex
 
+_NUMPY_NUMBERS = (np.integer, np.floating, np.complex128)
 _PLAIN = (Tensor, torch.nn.Parameter, bool, int, float, complex, type(None))
 
 
-def _as_number(value: Any) -> Any:
+def as_number(value: Any) -> Any:
     """torch takes NumPy's scalars for numbers."""
-    return value.item() if isinstance(value, np.integer | np.floating | np.complex128) else value
+    return value.item() if isinstance(value, _NUMPY_NUMBERS) else value
 
 
 def _only_a_mode_intervenes(*arguments: Any) -> bool:
@@ -29,10 +32,17 @@ def _only_a_mode_intervenes(*arguments: Any) -> bool:
     return torch._C._is_torch_function_mode_enabled() and all(type(x) in _PLAIN for x in arguments)
 
 
+@overload
 def add(
     input: Tensor | Number, other: Tensor | Number, *, alpha: Number = 1, out: Tensor | None = None
-) -> Tensor:
-    """`input + alpha * other`, as `torch.add` computes it."""
+) -> Tensor: ...
+@overload
+def add(input: Any, other: Any, *, alpha: Number = 1, out: Any = None) -> Any: ...
+def add(input: Any, other: Any, *, alpha: Number = 1, out: Any = None) -> Any:
+    """`input + alpha * other`, as `torch.add` computes it.
+
+    NumPy, CuPy and Numba arrays are added by NumPy's rules, and come back as their own kind.
+    """
     if not is_dynamo_compiling():
         result = C.add(input, other, alpha, out)
         if result is NotImplemented:
@@ -45,7 +55,9 @@ def add(
 
 
 def _add_unusual(input: Any, other: Any, alpha: Any, out: Any) -> Any:
-    input, other, alpha = _as_number(input), _as_number(other), _as_number(alpha)
+    if (result := add_arrays(input, other, alpha, out)) is not NotImplemented:
+        return result
+    input, other, alpha = as_number(input), as_number(other), as_number(alpha)
     if _only_a_mode_intervenes(input, other, alpha, out):
         return handle_torch_function(add, (), input, other, alpha=alpha, out=out)
     return C.add(input, other, alpha, out)
@@ -53,6 +65,7 @@ def _add_unusual(input: Any, other: Any, alpha: Any, out: Any) -> Any:
 
 def add_(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
     """`input += alpha * other`, as `Tensor.add_` computes it. Returns `input`."""
+    result: Tensor
     if not is_dynamo_compiling():
         result = C.add_(input, other, alpha)
         if result is NotImplemented:
@@ -64,7 +77,7 @@ def add_(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
 
 def _add_in_place_unusual(input: Any, other: Any, alpha: Any) -> Any:
     check_tensors("add_", input=input)
-    other, alpha = _as_number(other), _as_number(alpha)
+    other, alpha = as_number(other), as_number(alpha)
     if _only_a_mode_intervenes(input, other, alpha):
         return handle_torch_function(add_, (), input, other, alpha=alpha)
     return C.add_(input, other, alpha)
@@ -82,11 +95,3 @@ def torch_launch_add2(c: Tensor, a: Tensor, b: Tensor, n: int) -> None:
         if isinstance(n, bool) or not isinstance(n, int | np.integer | torch.SymInt):
             raise TypeError(f"add2.torch_launch_add2: `n` must be an int, not {type(n).__name__}")
     ops.torch_launch_add2(c, a, b, n)
-
-
-def check_tensors(operator: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if not torch.overrides.is_tensor_like(value):
-            raise TypeError(
-                f"add2.{operator}: `{name}` must be a Tensor, not {type(value).__name__}"
-            )

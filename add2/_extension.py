@@ -24,6 +24,9 @@ class Unavailable(ModuleType):
         super().__init__(_NAME)
         self._reason = reason
 
+    def adopt(self, binary: ModuleType) -> None:
+        vars(self).update({name: x for name, x in vars(binary).items() if not name.startswith("_")})
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._add import Number, add
+from ._operators import sigmoid, sigmoid_backward
 
 
 class AddFunction(torch.autograd.Function):
@@ -44,3 +45,33 @@ class Add(torch.nn.Module):
 
     def forward(self, input: Tensor, other: Tensor | Number) -> Tensor:
         return add(input, other)
+
+
+class SigmoidFunction(torch.autograd.Function):
+    """`SigmoidFunction.apply(input)`. It saves its output, which is all that the gradient needs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(input: Tensor) -> Tensor:
+        return sigmoid(input)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return sigmoid_backward(grad, *ctx.saved_tensors)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return sigmoid_backward(tangent.conj(), *ctx.saved_tensors).conj()
+
+
+class Sigmoid(torch.nn.Module):
+    """`Sigmoid()(input)` is `sigmoid(input)`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sigmoid(input)

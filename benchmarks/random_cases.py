@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ class Operand:
 def draw_shape(rng: random.Random, log2_numel: float) -> list[int]:
     cuts = sorted(rng.uniform(0, log2_numel) for _ in range(rng.randint(0, 3)))
     edges = [0, *cuts, log2_numel]
-    shape = [round(2 ** (high - low)) for low, high in zip(edges, edges[1:], strict=False)]
+    shape = [round(2 ** (high - low)) for low, high in pairwise(edges)]
     if rng.random() < 0.5:  # Round extents, as models have.
         shape = [n // 8 * 8 if n >= 16 else n for n in shape]
     return shape

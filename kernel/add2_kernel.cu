@@ -5,6 +5,12 @@
 
 template void add2::cuda::launch(const Plan&, const Add&, Stream);
 
+std::vector<int> add2::cuda::architectures() {
+  std::vector<int> all{__CUDA_ARCH_LIST__};
+  for (int& architecture : all) architecture /= 10;
+  return all;
+}
+
 void launch_add2(float* c, const float* a, const float* b, int64_t n, CUstream_st* stream) {
   using namespace add2;
   if (n < 0) throw std::invalid_argument("launch_add2: n is negative");

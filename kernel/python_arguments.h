@@ -34,6 +34,19 @@ inline const at::Tensor* as_tensor_or_number(PyObject* object, at::Tensor& holde
   return number ? &(holder = at::native::wrapped_scalar_tensor(*number)) : nullptr;
 }
 
+// Only for a list or tuple of plain tensors.
+inline std::optional<std::vector<at::Tensor>> as_tensors(PyObject* object) {
+  if (!PyList_Check(object) && !PyTuple_Check(object)) return std::nullopt;
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(PySequence_Fast_GET_SIZE(object));
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+    const at::Tensor* tensor = as_tensor(PySequence_Fast_GET_ITEM(object, i));
+    if (!tensor) return std::nullopt;
+    tensors.push_back(*tensor);
+  }
+  return tensors;
+}
+
 inline bool in_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
 
 // Other Python threads may run during all but tiny CPU calls, where that would cost a tenth more.

@@ -2,6 +2,8 @@
 // once, in a file that includes cpu/launch.h or cuda/launch.cuh and no torch header.
 #pragma once
 
+#include <vector>
+
 #include "add2/plan.h"
 
 struct CUstream_st;
@@ -42,5 +44,19 @@ struct Stream {
 
 template <class Op>
 void launch(const Plan& plan, const Op& op, Stream stream);
+
+// The virtual architectures that add's kernels were compiled for, such as 90.
+std::vector<int> architectures();
+
+// Dense pairs of the same two dtypes, none of which writes what another uses. See cuda/batched.h.
+struct Batch {
+  struct Pair {
+    char *target, *other;
+    int64_t numel;
+  };
+
+  DType target, other;
+  std::vector<Pair> pairs;
+};
 
 }  // namespace add2::cuda

@@ -28,4 +28,7 @@ constexpr int kUntypedElements = 8;
 constexpr int64_t kScatteredStep = 4;
 constexpr int64_t kSmallElements = 1 << 19;
 
+constexpr int kBatchedThreads = 128;
+constexpr int kBatchedPacks = 2;
+
 }  // namespace add2::cuda::tuning

@@ -1,0 +1,46 @@
+"""`python -m add2`: what was built, and whether it works."""
+
+import platform
+import sys
+
+import torch
+
+from . import __version__, add
+from ._extension import C
+
+
+def _check(device: str) -> str:
+    """One add with a broadcast, an offset and mixed dtypes."""
+    a = torch.randn(1 + 1000 * 1001, device=device)[1:].view(1000, 1001)
+    b = torch.randn(1001, dtype=torch.bfloat16, device=device)
+    try:
+        return "ok" if torch.equal(add(a, b), a + b) else "FAILED: the result differs from torch's"
+    except RuntimeError as error:
+        return f"FAILED: {error}"
+
+
+def main() -> int:
+    print(f"add2 {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
+    try:
+        architectures = C.cuda_architectures
+    except ImportError as error:
+        print(error)
+        return 1
+    print(f"CPU back end: {C.cpu_isa()}, {torch.get_num_threads()} threads")
+    if architectures is None:
+        print("CUDA back end: not built")
+    else:
+        listed = ", ".join(f"{number / 10:.1f}" for number in architectures)
+        print(f"CUDA back end: CUDA {torch.version.cuda}, compiled for compute capability {listed}")
+
+    devices = {"cpu": "cpu"}
+    for index in range(torch.cuda.device_count() if architectures else 0):
+        devices[f"cuda:{index}"] = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
+    verdicts = {label: _check(device) for device, label in devices.items()}
+    for label, verdict in verdicts.items():
+        print(f"add on {label}: {verdict}")
+    return int(set(verdicts.values()) != {"ok"})
+
+
+if __name__ == "__main__":
+    sys.exit(main())
