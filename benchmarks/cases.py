@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8
 
+from results import Goal
+
 
 @dataclass(frozen=True)
 class Maker:
@@ -24,14 +26,6 @@ class Maker:
 
     def channels_last(self, batch: int, channels: int, *pixels: int) -> Tensor:
         return self(batch, *pixels, channels).movedim(-1, 1)
-
-
-@dataclass(frozen=True)
-class Goal:
-    """At least `value` of the memory limit, or `value` times eager torch's speed."""
-
-    value: float
-    of: str = "limit"
 
 
 @dataclass(frozen=True)
@@ -78,6 +72,21 @@ GPU_CASES = [
     Case("RGB NCHW + NHWC", ODD_TRANSPOSE, lambda new: (new(128, 3, 512, 512), new.channels_last(128, 3, 512, 512))),
 ]
 
+GPU_FUSED_CASES = [
+    Case("sigmoid", UNEVEN, lambda new: (new(2**27),), "sigmoid"),
+    Case("sigmoid fp32", UNEVEN, lambda new: (new.f32(2**26),), "sigmoid"),
+    Case("sigmoid_backward", UNEVEN, lambda new: (new(2**27), new(2**27)), "sigmoid_backward"),
+    Case("sigmoid_backward fp32", UNEVEN, lambda new: (new.f32(2**26), new.f32(2**26)), "sigmoid_backward"),
+    Case("a*a + b*b fp32", Goal(0.97), lambda new: (new.f32(2**26), new.f32(2**26)), "add_squares"),
+    Case("its two gradients", Goal(0.97), lambda new: (new.f32(2**26), new.f32(2**26), new.f32(2**26)), "add_squares gradients"),
+    Case("r + g * u, gate [B, 1, D]", UNEVEN, lambda new: (new(1, 32640, 4096), new(1, 1, 4096), new(1, 32640, 4096)), "gated_add"),
+    Case("gate [B, S, 1]", UNEVEN, lambda new: (new(2, 16384, 3072), new(2, 16384, 1), new(2, 16384, 3072)), "gated_add"),
+    Case("full gate", UNEVEN, lambda new: (new(2, 16384, 3072), new(2, 16384, 3072), new(2, 16384, 3072)), "gated_add"),
+    Case("gate cut from six", UNEVEN, lambda new: (new(8, 4096, 3072), new(8, 6, 3072)[:, 2:3], new(8, 4096, 3072)), "gated_add"),
+    Case("transposed residual", UNEVEN, lambda new: (new(1, 4096, 32640).mT, new(1, 1, 4096), new(1, 32640, 4096)), "gated_add"),
+    Case("fp32 residual", UNEVEN, lambda new: (new.f32(2, 16384, 3072), new(2, 1, 3072), new(2, 16384, 3072)), "gated_add"),
+]
+
 CPU_DENSE, CPU_LAYOUT = Goal(0.95, "torch"), Goal(2, "torch")
 
 CPU_CASES = [
@@ -95,5 +104,14 @@ CPU_CASES = [
     Case("a + b.T", CPU_LAYOUT, lambda new: (new(2048, 2048), new(2048, 2048).T)),
     Case("odd a + b.T fp32", CPU_LAYOUT, lambda new: (new.f32(2001, 1999), new.f32(1999, 2001).T)),
     Case("NCHW + NHWC", CPU_LAYOUT, lambda new: (new(8, 128, 56, 56), new.channels_last(8, 128, 56, 56))),
+]
+
+CPU_FUSED_CASES = [
+    Case("sigmoid", Goal(0.9, "torch"), lambda new: (new(2**22),), "sigmoid"),
+    Case("sigmoid fp32", Goal(0.9, "torch"), lambda new: (new.f32(2**22),), "sigmoid"),
+    Case("sigmoid_backward", Goal(0.9, "torch"), lambda new: (new(2**22), new(2**22)), "sigmoid_backward"),
+    Case("sigmoid_backward fp32", Goal(0.9, "torch"), lambda new: (new.f32(2**22), new.f32(2**22)), "sigmoid_backward"),
+    Case("a*a + b*b fp32", None, lambda new: (new.f32(2**22), new.f32(2**22)), "add_squares"),
+    Case("r + g * u", None, lambda new: (new(1, 1024, 4096), new(1, 1, 4096), new(1, 1024, 4096)), "gated_add"),
 ]
 # fmt: on

@@ -9,6 +9,7 @@
 #include "add.h"
 #include "arrays.h"
 #include "foreach.h"
+#include "naive.h"
 #include "operators/add_squares.h"
 #include "operators/gated_add.h"
 #include "operators/sigmoid.h"
@@ -187,6 +188,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
              [] { return std::array{"baseline", "AVX2", "AVX-512"}[int(cpu_context().isa)]; });
 #ifdef ADD2_WITH_CUDA
   module.attr("cuda_architectures") = cuda::architectures();
+  // For the benchmarks, and as unchecked as the tutorials' binding is.
+  module.def("_naive_add", [](const Tensor& c, const Tensor& a, const Tensor& b) {
+    launch_naive_add(c.data_ptr<float>(), a.data_ptr<float>(), b.data_ptr<float>(), c.numel(),
+                     c10::cuda::getCurrentCUDAStream());
+  });
 #else
   module.attr("cuda_architectures") = py::none();
 #endif

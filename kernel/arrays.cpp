@@ -1,6 +1,8 @@
 #include "arrays.h"
 
-#include "add_call.h"
+#include "add2/functors/add.h"
+#include "add2/torch/device.h"
+#include "add2/torch/plain.h"
 
 namespace add2 {
 namespace {
@@ -43,26 +45,32 @@ void launch_on(const std::vector<uintptr_t>&, const Plan&, const Add&) {
 }
 #endif
 
+Scalar number(const RawArray& operand) {
+  const auto& [address, dtype, strides] = operand;
+  return Scalar::at(reinterpret_cast<void*>(address), *engine_dtype(dtype));
+}
+
 }  // namespace
 
 void add_arrays(const std::vector<int64_t>& shape, c10::ScalarType common,
-                const std::vector<RawOperand>& operands, const c10::Scalar& alpha,
-                const std::vector<uintptr_t>& streams) {
-  const Add op{{}, checked_scalar("add", "alpha", alpha, common), /*is_plain_sum=*/alpha.equal(1)};
+                const std::vector<RawArray>& operands, const std::vector<uintptr_t>& streams) {
   if (std::count(shape.begin(), shape.end(), 0) > 0) return;
+  const bool has_alpha = operands.size() > Add::kOperands;
+  const Add op{{}, has_alpha ? number(operands.back()) : Scalar(1), /*is_plain_sum=*/!has_alpha};
 
   Plan plan(*engine_dtype(common));
-  for (const RawOperand& operand : operands) {
-    if (const auto* array = std::get_if<RawArray>(&operand)) {
-      plan.add_input(reinterpret_cast<void*>(std::get<0>(*array)),
-                     *engine_dtype(std::get<1>(*array)));
+  for (int k = 0; k < Add::kOperands; ++k) {
+    const auto& [address, dtype, strides] = operands.at(k);
+    if (!strides) {
+      plan.add_constant(number(operands[k]));
+    } else if (k < Add::kOutputs) {
+      plan.add_output(reinterpret_cast<void*>(address), *engine_dtype(dtype));
     } else {
-      plan.add_constant(checked_scalar("add", "other", std::get<c10::Scalar>(operand), common));
+      plan.add_input(reinterpret_cast<void*>(address), *engine_dtype(dtype));
     }
   }
-  plan.outputs = 1;
   for (size_t d = shape.size(); d-- > 0;) {
-    plan.add_dim(shape[d], [&](int k) { return std::get<2>(std::get<RawArray>(operands[k]))[d]; });
+    plan.add_dim(shape[d], [&](int k) { return std::get<2>(operands[k])->at(d); });
   }
   plan.simplify();
   streams.empty() ? cpu::launch(plan, op, cpu_context()) : launch_on(streams, plan, op);

@@ -42,6 +42,10 @@ void check_for_aten(const char* op, const char* others_name, TensorList tensors,
     ADD2_CHECK(at::is_expandable_to(others[i].sym_sizes(), tensors[i].sym_sizes()), op, "`",
                others_name, "` has shape ", others[i].sym_sizes(), " but `tensors` has shape ",
                tensors[i].sym_sizes());
+    if (may_run_kernel(tensors[i], others[i])) {
+      check_writable(op, arguments[0]);
+      check_no_partial_overlap(op, arguments[0], arguments[1]);
+    }
     torch::autograd::check_inplace(tensors[i], needs_grad(tensors[i], others[i]));
   });
 }

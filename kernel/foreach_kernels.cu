@@ -15,7 +15,7 @@ template bool launch_batch(const Batch&, const Lerp&, Stream);
 
 template <>
 void launch(const Plan& plan, const Lerp& op, Stream stream) {
-  const auto start = [stream](const auto& route) { launch_route(route, stream); };
+  const auto start = launcher(plan, stream);
   if (plan.dtype == DType::Float64) return route_as<double, std::tuple<>>(plan, op, start);
   route_as<float, std::tuple<>>(plan, op, start);
 }

@@ -99,13 +99,17 @@ def launch(
     out: Raw, inputs: list[Any], common: np.dtype[Any], alpha: Any, streams: list[int]
 ) -> None:
     """Each input is a Raw or a number."""
+    operands = [out, *inputs, *([] if alpha == 1 else [alpha])]
+    # As arrays, numbers are cast by NumPy's rules, and have an address.
+    operands = [x if isinstance(x, Raw) else np.asarray(x, common) for x in operands]
 
-    def describe(operand: Any) -> Any:
-        if not isinstance(operand, Raw):
-            return np.asarray(operand, common).view(stored_as(common)).item()
-        missing = [0] * (len(out.shape) - len(operand.shape))
-        strides = missing + [step // operand.dtype.itemsize for step in operand.strides]
-        return operand.address, ENGINE_DTYPES[stored_as(operand.dtype)], strides
+    def describe(x: Any) -> tuple[int, torch.dtype, list[int] | None]:
+        dtype = ENGINE_DTYPES[stored_as(x.dtype)]
+        if not isinstance(x, Raw):
+            return x.ctypes.data, dtype, None
+        missing = [0] * (len(out.shape) - len(x.shape))
+        return x.address, dtype, missing + [step // x.dtype.itemsize for step in x.strides]
 
-    operands = [describe(operand) for operand in (out, *inputs)]
-    C.add_arrays(out.shape, ENGINE_DTYPES[stored_as(common)], operands, describe(alpha), streams)
+    C.add_arrays(
+        out.shape, ENGINE_DTYPES[stored_as(common)], list(map(describe, operands)), streams
+    )

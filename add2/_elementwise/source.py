@@ -38,6 +38,7 @@ _TEMPLATE = """\
 #define ADD2_REAL {real}
 #define ADD2_SLOPES {slopes}
 #include <tuple>
+#include "add2/dtype.h"
 #include "add2/expression/functions.h"
 namespace add2::expression::functions {{
 using Common = {common};

@@ -19,6 +19,13 @@ class Scalar {
     }
   }
 
+  // Reads one element of host memory.
+  static Scalar at(const void* address, DType dtype) {
+    Scalar value;
+    visit(dtype, [&](auto tag) { value = Scalar(read<typename decltype(tag)::type>(address)); });
+    return value;
+  }
+
   template <class T>
   ADD2_FN T as() const {
     if constexpr (can_cast<T, int64_t>) {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "add2/cpu/launch.h"
-#include "add2/cuda/routes.h"
+#include "add2/cuda/batched.h"
 #include "add2/functors/add.h"
 #include "random_plan.h"
 
@@ -54,6 +54,10 @@ void emulate(const Route& route) {
 }
 
 struct Emulator {
+  template <class Op, class Sig>
+  void operator()(const cuda::Batched<Op, Sig>& route) const {
+    ++taken["batched"], emulate(route);
+  }
   template <class Op, class Sig>
   void operator()(const cuda::Flat<Op, Sig>& route) const {
     ++taken["flat"], emulate(route);
@@ -147,6 +151,41 @@ bool agrees(const Op& op, DType common, Random& random) {
   return on_cpu && on_gpu;
 }
 
+// Dense pairs of any length and offset, each cut into pieces, against one plan for each pair.
+template <class Target, class Other>
+bool batch_agrees(const SweptAdd& add, Random& random) {
+  const auto numbers = [&](auto tag, int64_t count) {
+    std::vector<typename decltype(tag)::type> values(count);
+    for (auto& value : values) value = cast<typename decltype(tag)::type>(random.below(100));
+    return values;
+  };
+  cuda::Batch batch{dtype_of<Target>, dtype_of<Other>, {}};
+  std::vector<std::vector<Target>> actual, expected;
+  std::vector<std::vector<Other>> others;
+  for (int left = random.pick({3, 3, 3, 200}); left > 0; --left) {
+    const int64_t numel = 1 + random.below(left > 3 ? 40 : 20'000);
+    const int64_t skip = random.below(9), other_skip = random.pick({skip, random.below(9)});
+    actual.push_back(numbers(Tag<Target>{}, skip + numel));
+    expected.push_back(actual.back());
+    others.push_back(numbers(Tag<Other>{}, other_skip + numel));
+    char* other = reinterpret_cast<char*>(&others.back()[other_skip]);
+    batch.pairs.push_back({reinterpret_cast<char*>(&actual.back()[skip]), other, numel});
+
+    Plan plan(std::max(batch.target, batch.other));
+    plan.add_output(&expected.back()[skip], batch.target);
+    plan.add_input(&expected.back()[skip], batch.target);
+    plan.add_input(other, batch.other);
+    plan.add_dim(numel, [](int) { return 1; });
+    reference(plan, add);
+  }
+  bool same = cuda::route_batch(batch, add, Emulator{}, /*max_elements=*/16384);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    same &= !memcmp(actual[i].data(), expected[i].data(), actual[i].size() * sizeof(Target));
+  }
+  if (!same) printf("mismatch in the batched route\n");
+  return same;
+}
+
 int main(int, char** argv) {
   Random random(atoi(argv[1]));
   for (int left = atoi(argv[2]); left > 0; --left) {
@@ -155,6 +194,10 @@ int main(int, char** argv) {
     const SweptAdd add{{{}, Scalar(random.pick({1, -3}))}};
     const bool fans_out = common == DType::BFloat16 && random.chance(2);
     if (!(fans_out ? agrees(Fanout{}, common, random) : agrees(add, common, random))) return 1;
+    if (left % 20 == 0 &&
+        !(batch_agrees<int8_t, int8_t>(add, random) && batch_agrees<float, BFloat16>(add, random) &&
+          batch_agrees<BFloat16, float>(add, random)))
+      return 1;
   }
   for (const auto& [route, count] : taken) printf("%s %d\n", route.c_str(), count);
 }

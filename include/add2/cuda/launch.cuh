@@ -13,10 +13,10 @@ namespace add2::cuda {
 
 // The route is a __grid_constant__ so that indexing its arrays does not copy it to the stack.
 template <class Route>
-__global__ void __launch_bounds__(Route::kThreads,
-                                  Route::kUsesSharedMemory
-                                      ? tuning::kTiledResidentThreads / Route::kThreads
-                                      : 0) kernel(const __grid_constant__ Route route) {
+__global__ void __launch_bounds__(
+    Route::kThreads, Route::kUsesSharedMemory ? tuning::kTiledResidentThreads / Route::kThreads : 0)
+    kernel(const __grid_constant__ Route route, bool backwards) {
+  const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 #if __CUDA_ARCH__ >= 900
   // With dependent launch this grid may start while the one before it still runs. No global memory
   // may be touched before the wait, which is why no pointer is __restrict__: the compiler is free
@@ -27,11 +27,11 @@ __global__ void __launch_bounds__(Route::kThreads,
   if constexpr (Route::kUsesSharedMemory) {
     extern __shared__ __align__(kPackBytes) char shared[];
     typename Route::State state;
-    route.load(blockIdx.x, threadIdx.x, shared, state);
+    route.load(block, threadIdx.x, shared, state);
     __syncthreads();
     route.store(shared, state);
   } else {
-    route.run(blockIdx.x, threadIdx.x);
+    route.run(block, threadIdx.x);
   }
 }
 
@@ -75,7 +75,7 @@ class WaitsForPredecessor {
 };
 
 template <class Route>
-void launch_route(const Route& route, Stream stream) {
+void launch_route(const Route& route, Stream stream, bool backwards = false) {
   static WaitsForPredecessor waits;
   const void* function = reinterpret_cast<const void*>(kernel<Route>);
 
@@ -89,17 +89,24 @@ void launch_route(const Route& route, Stream stream) {
   if constexpr (Route::kUsesSharedMemory) config.dynamicSmemBytes = route.layout.shared_bytes;
   config.stream = stream.handle;
   config.attrs = &dependent_launch;
-  config.numAttrs = waits(function, stream.device);
+  config.numAttrs = tuning::kDependentLaunch && waits(function, stream.device);
 
-  void* arguments[] = {const_cast<Route*>(&route)};
+  void* arguments[] = {const_cast<Route*>(&route), &backwards};
   if (const cudaError_t error = cudaLaunchKernelExC(&config, function, arguments)) {
     fail(error, stream.device);
   }
 }
 
+// What to hand to route(). Of a tensor too large for the cache, the kernel before this one has left
+// the end there, and the one after will want the start: so such a call is walked backwards.
+inline auto launcher(const Plan& plan, Stream stream) {
+  const bool backwards = plan.numel * size_of(plan.operand[0].dtype) >= tuning::kBackwardsBytes;
+  return [=](const auto& chosen) { launch_route(chosen, stream, backwards); };
+}
+
 template <class Op>
 void launch(const Plan& plan, const Op& op, Stream stream) {
-  route(plan, op, [stream](const auto& chosen) { launch_route(chosen, stream); });
+  route(plan, op, launcher(plan, stream));
 }
 
 }  // namespace add2::cuda

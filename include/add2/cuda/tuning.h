@@ -5,6 +5,9 @@
 
 namespace add2::cuda::tuning {
 
+constexpr bool kDependentLaunch = true;
+constexpr int64_t kBackwardsBytes = 24 << 20;
+
 constexpr int kFlatThreads = 256;
 constexpr int kFlatPacks = 1;
 

@@ -46,8 +46,8 @@ template <class... Stored>
 std::tuple<cuda::Signature<Common, Stored...>> signatures(std::tuple<Stored...>);
 
 ADD2_EXPORT void add2_entry(const Plan& plan, cuda::Stream stream) {
-  cuda::route_as<Common, decltype(signatures(functions::Stored{}))>(
-      plan, Kernel{}, [stream](const auto& route) { cuda::launch_route(route, stream); });
+  cuda::route_as<Common, decltype(signatures(functions::Stored{}))>(plan, Kernel{},
+                                                                    cuda::launcher(plan, stream));
 }
 #else
 ADD2_EXPORT cpu::Loop add2_entry(DType dtype, cpu::Isa isa) {

@@ -93,7 +93,7 @@ class Call {
     for (const auto& [name, input] : inputs_) {
       tensors[plan.operands] = &input;
       if (is_constant(input)) {
-        plan.add_constant(value_of(input));
+        plan.add_constant(Scalar::at(input.const_data_ptr(), *engine_dtype(input.scalar_type())));
       } else {
         plan.add_input(input.const_data_ptr(), *engine_dtype(input.scalar_type()));
       }
@@ -109,14 +109,6 @@ class Call {
   // Python numbers, and the 0-dim CPU tensors that a CUDA call accepts, travel by value.
   bool is_constant(const at::Tensor& input) const {
     return input.device() != device_ || input.unsafeGetTensorImpl()->is_wrapped_number();
-  }
-
-  static Scalar value_of(const at::Tensor& scalar) {
-    Scalar value;
-    visit(*engine_dtype(scalar.scalar_type()), [&](auto tag) {
-      value = Scalar(read<typename decltype(tag)::type>(scalar.const_data_ptr()));
-    });
-    return value;
   }
 
   at::Device find_device() const {

@@ -1,0 +1,81 @@
+"""add2 against eager torch: the cost of a call, every kind of layout, and the fused operators."""
+
+from functools import partial
+from pathlib import Path
+
+import cases
+import peers
+from contests import Contest, Setting, between_kernels, call_contests, list_contests, throughput
+from results import Goal, Results, argument_parser, with_progress
+from timing import memory_limit
+
+
+def all_contests(device: str) -> list[Contest]:
+    gpu = device == "cuda"
+    tables = {
+        "layouts": cases.GPU_CASES if gpu else cases.CPU_CASES,
+        "fused": cases.GPU_FUSED_CASES if gpu else cases.CPU_FUSED_CASES,
+    }
+    return [
+        *call_contests(device),
+        *(
+            Contest(group, case.name, case.goal, partial(throughput, case))
+            for group, table in tables.items()
+            for case in table
+        ),
+        *list_contests(device),
+        *(
+            Contest(
+                "neg, add, neg",
+                f"{size} MB a tensor",
+                Goal(1, "torch"),
+                partial(between_kernels, size),
+            )
+            for size in ((1, 4, 16, 32, 64, 256) if gpu else ())
+        ),
+    ]
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument(
+        "--cases", nargs="+", metavar="TEXT", help="only those whose group or name has one of these"
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases and stop")
+    parser.add_argument(
+        "--peers", nargs="+", choices=peers.OPTIONAL, default=[], help="time these too"
+    )
+    parser.add_argument(
+        "--plot", type=Path, help="draw the layouts into this image; needs matplotlib"
+    )
+    options = parser.parse_args()
+
+    named = {
+        f"{contest.group}: {contest.case}": contest for contest in all_contests(options.device)
+    }
+    chosen = [
+        name
+        for name in named
+        if any(text.lower() in name.lower() for text in options.cases or [""])
+    ]
+    if options.list:
+        print("\n".join(chosen))
+        return
+    if not chosen:
+        parser.error("no case matches; --list prints them")
+    if options.plot:
+        try:
+            from plot import plot
+        except ImportError as error:
+            parser.error(f"--plot needs matplotlib: {error}")
+
+    setting = Setting(options.device, peers.available(options.peers, options.device))
+    results = Results.start(options.device, memory_limit(options.device))
+    results.rows += [named[name].run(setting) for name in with_progress(chosen, chosen)]
+    results.finish(options.json)
+    if options.plot:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""x * sigmoid(x) * y from add2.elementwise, beside eager, jiterator, CuPy and torch.compile."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import add2
+import peers
+from cases import Maker
+from results import Goal, Results, Row, argument_parser
+from timing import Work, device_clock, memory_limit, race, wall_clock
+
+FIRST_USE = """
+import sys, time, torch, add2
+x = torch.randn(1024, device=sys.argv[1], requires_grad=True)
+(x * x).sum().backward()
+start = time.perf_counter()
+add2.elementwise("x * sigmoid(x) * y", inputs=("x", "y"))(x, x).sum().backward()
+x.grad.cpu()
+print(time.perf_counter() - start)
+"""
+
+
+def eager(x: Tensor, y: Tensor) -> Tensor:
+    return x * torch.sigmoid(x) * y
+
+
+def contenders(x: Tensor, y: Tensor, names: list[str]) -> dict[str, Work]:
+    functions: dict[str, Callable[..., Any]] = {
+        "add2": add2.elementwise("x * sigmoid(x) * y", inputs=("x", "y")),
+        "torch": eager,
+    }
+    if "compile" in names:
+        functions["compile"] = torch.compile(eager, dynamic=False)
+    if "jiterator" in names:
+        functions["jiterator"] = torch.cuda.jiterator._create_jit_fn(
+            "template <typename T> T swiglu(T x, T y) { return x / (T(1) + ::exp(-x)) * y; }"
+        )
+    found: dict[str, Work] = {name: partial(function, x, y) for name, function in functions.items()}
+    if "cupy" in names:
+        import cupy
+
+        kernel = cupy.ElementwiseKernel("T x, T y", "T z", "z = x / (1 + exp(-x)) * y", "swiglu")
+        if work := peers.on_torch_stream(kernel, (x, y)):
+            found["cupy"] = work
+    expected = eager(x, y)
+    for name, work in found.items():
+        peers.check(name, work(), expected, exact=False)
+    return found
+
+
+def first_use(device: str) -> dict[str, float]:
+    """Forward and backward in a new process: from an empty cache, then from what that left."""
+    with tempfile.TemporaryDirectory() as cache:
+        command, variables = (
+            [sys.executable, "-c", FIRST_USE, device],
+            {**os.environ, "ADD2_CACHE_DIR": cache},
+        )
+        cold, warm = (
+            float(subprocess.check_output(command, env=variables)) * 1e6 for _ in range(2)
+        )
+    return {"from the cache": warm, "compiling": cold}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    choices = ["compile", "jiterator", "cupy"]
+    parser.add_argument("--peers", nargs="*", choices=choices, default=choices)
+    options = parser.parse_args()
+    device, new = options.device, Maker(options.device)
+    names, gpu = peers.available(options.peers, device), device == "cuda"
+    results = Results.start(device, memory_limit(device))
+
+    rows = 32768 if gpu else 512
+    layouts = {
+        "dense": lambda: (new(rows, 4096), new(rows, 4096)),
+        "dense fp32": lambda: (new.f32(rows // 2, 4096), new.f32(rows // 2, 4096)),
+        "y a row": lambda: (new(rows, 4096), new(4096)),
+        "y a row, fp32": lambda: (new.f32(rows // 2, 4096), new.f32(4096)),
+        "halves of one tensor": lambda: new(rows, 8192).chunk(2, -1),
+    }
+    clock = partial(device_clock, calls=5) if gpu else partial(wall_clock, calls=2, device=device)
+    for case, make in layouts.items():
+        x, y = make()
+        times = race({name: clock(work) for name, work in contenders(x, y, names).items()}, 7)
+        results.rows.append(
+            Row("layouts", case, times, 2 * x.nbytes + y.nbytes, Goal(0.9) if gpu else None)
+        )
+
+    x, y = new.f32(16), new.f32(16)
+    calls = {**contenders(x, y, names), "add2.add": partial(add2.add, x, y)}
+    times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
+    results.rows.append(Row("one call", "16 elements", times, goal=Goal(0.667, "add2.add")))
+    results.rows.append(Row("first use", "forward and backward", first_use(device)))
+    results.finish(options.json)
+
+
+if __name__ == "__main__":
+    main()

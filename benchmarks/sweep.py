@@ -1,0 +1,85 @@
+"""Seeded random adds against eager torch: the geometric mean, and the worst."""
+
+import random
+import statistics
+from functools import partial
+
+import torch
+
+import add2
+import peers
+from cases import Maker
+from random_cases import Operand, draw_case
+from results import Results, Row, argument_parser, with_progress
+from timing import device_clock, memory_limit, race, wall_clock
+
+LARGE_BYTES = 64_000_000
+LEAST_SPEEDUP, LEAST_SHARE = 0.95, 0.70
+
+
+def measure(case: list[Operand], device: str) -> Row:
+    a, b = (operand.make(Maker(device)) for operand in case)
+    expected = a + b
+    peers.check("add2", add2.add(a, b), expected, exact=True)
+    nbytes = a.nbytes + b.nbytes + expected.nbytes
+    calls = 3 if nbytes > LARGE_BYTES else 30
+    clock = (
+        partial(device_clock, calls=calls)
+        if device == "cuda"
+        else partial(wall_clock, calls=calls, device=device)
+    )
+    times = race(
+        {
+            "add2": clock(partial(add2.add, a, b, out=expected)),
+            "torch": clock(partial(torch.add, a, b, out=expected)),
+        },
+        5,
+    )
+    return Row("case", " + ".join(map(str, case)), times, nbytes)
+
+
+def summary(results: Results) -> str:
+    rows = sorted(results.rows, key=lambda row: row.speedup)
+    large = sorted(
+        (row for row in rows if row.nbytes > LARGE_BYTES), key=lambda row: row.share(results.limit)
+    )
+    slow = sum(row.speedup < LEAST_SPEEDUP for row in rows)
+    low = sum(row.share(results.limit) < LEAST_SHARE for row in large)
+    parts = [f"The ten with the least speed-up:\n\n{results.table(rows[:10])}"]
+    if large:
+        parts.append(
+            f"The ten above 64 MB that are furthest from the limit:\n\n{results.table(large[:10])}"
+        )
+    parts.append(
+        f"Geometric mean of {len(rows)} cases: {statistics.geometric_mean(row.speedup for row in rows):.2f}x torch. "
+        f"Below {LEAST_SPEEDUP}x torch: {slow}. "
+        f"Of {len(large)} above 64 MB, under {LEAST_SHARE:.2f} of the limit: {low}."
+    )
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument(
+        "--largest", type=int, help="log2 of the most elements: 28 on a GPU, 22 on the CPU"
+    )
+    options = parser.parse_args()
+
+    rng = random.Random(options.seed)
+    torch.manual_seed(options.seed)
+    largest = options.largest or (28 if options.device == "cuda" else 22)
+    drawn = [draw_case(rng, 8, largest) for _ in range(options.count)]
+    results = Results.start(options.device, memory_limit(options.device))
+    results.rows += [
+        measure(case, options.device)
+        for case in with_progress(
+            drawn, (case[0].layout + " + " + case[1].layout for case in drawn)
+        )
+    ]
+    results.finish(options.json, summary(results))
+
+
+if __name__ == "__main__":
+    main()

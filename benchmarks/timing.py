@@ -1,0 +1,91 @@
+"""Clocks, and a fair race between contenders. All times are in microseconds a call."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+Clock = Callable[[], float]
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+@functools.cache
+def capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def device_clock(work: Work, calls: int) -> Clock:
+    """GPU time: replays of a CUDA graph of `calls` calls, which leaves out the host's share."""
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(capture_stream()):
+        work()
+        graph.capture_begin()
+        for _ in range(calls):
+            work()
+        graph.capture_end()
+    torch.cuda.synchronize()
+
+    def read() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / calls
+
+    return read
+
+
+def wall_clock(work: Work, calls: int, device: str) -> Clock:
+    """Calls back to back, with one wait for the device at the end."""
+
+    def read() -> float:
+        work()
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        synchronize(device)
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return read
+
+
+def latency_clock(work: Work, calls: int, device: str) -> Clock:
+    """Synchronize, call, synchronize: the median of `calls` such timings."""
+
+    def once() -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        return (time.perf_counter() - start) * 1e6
+
+    return lambda: statistics.median(once() for _ in range(calls))
+
+
+def race(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
+    """Each clock's median. They take turns, in alternating order, so that drift hits all alike."""
+    readings: dict[str, list[float]] = {name: [] for name in clocks}
+    for turn in range(rounds + 1):
+        for name in reversed(readings) if turn % 2 else readings:
+            readings[name].append(clocks[name]())
+    return {name: statistics.median(times[1:]) for name, times in readings.items()}
+
+
+def memory_limit(device: str) -> float:
+    """The useful bytes a microsecond of a large dense fp32 torch.add."""
+    n = 2**26 if device == "cuda" else 2**22
+    a, b = (torch.randn(n, device=device) for _ in range(2))
+    work = functools.partial(torch.add, a, b)
+    clock = device_clock(work, 5) if device == "cuda" else wall_clock(work, 3, device)
+    return 3 * a.nbytes / race({"torch": clock}, 15)["torch"]

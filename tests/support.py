@@ -1,0 +1,91 @@
+"""Operands, comparisons and child processes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+DTYPES = [*INTEGERS, *FLOATS, torch.complex64, torch.complex128]
+
+
+def label(value):
+    return str(value).removeprefix("torch.")
+
+
+def random(shape, dtype=torch.float32, device="cpu", special=False):
+    """With `special`, some floats are infinite, NaN, negative zero, subnormal or the largest."""
+    if dtype.is_complex:
+        return torch.view_as_complex(random((*shape, 2), dtype.to_real(), device, special))
+    if dtype == torch.bool:
+        return torch.rand(shape, device=device) < 0.5
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return torch.randint(limits.min, limits.max, shape, dtype=dtype, device=device)
+    values = torch.randn(shape, dtype=dtype, device=device)
+    if special and values.numel() > 20:
+        limits = torch.finfo(dtype)
+        odd = [torch.inf, -torch.inf, torch.nan, 0.0, -0.0, limits.tiny / 4, limits.max, limits.min]
+        count = values.numel() // 10
+        where, which = (
+            torch.randint(values.numel(), (count,), device=device),
+            torch.randint(len(odd), (count,), device=device),
+        )
+        values.view(-1)[where] = torch.tensor(odd, dtype=dtype, device=device)[which]
+    return values
+
+
+def same_bits(actual, expected):
+    """On the CPU any NaN equals any other: torch's own differ between its vector and tail loops."""
+    if (actual.dtype, actual.shape, actual.device) != (
+        expected.dtype,
+        expected.shape,
+        expected.device,
+    ):
+        return False
+    if actual.is_complex():
+        return same_bits(torch.view_as_real(actual), torch.view_as_real(expected))
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
+    equal = actual.view(bits) == expected.view(bits)
+    return bool((equal | (actual.isnan() & expected.isnan()) if actual.is_cpu else equal).all())
+
+
+def assert_same(actual, expected):
+    assert same_bits(actual, expected), f"{actual}\nis not\n{expected}"
+    assert actual.stride() == expected.stride()
+
+
+def operators_run(work):
+    """The names of the torch and add2 operators that the profiler sees."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return [event.name for event in profile.events() if "::" in event.name]
+
+
+def run(*command, cwd=ROOT, timeout=900, **variables):
+    """The standard output of a command that must succeed."""
+    environment = {
+        name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None
+    }
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def run_python(code, *arguments, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)

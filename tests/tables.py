@@ -1,0 +1,95 @@
+"""The operator table and the layout table. A row in either is tested against all of the other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import add2
+from support import DTYPES, FLOATS, random, same_bits
+
+
+@dataclass
+class Operator:
+    name: str
+    arity: int
+    reference: Callable
+    dtypes: list = field(default_factory=lambda: FLOATS)
+    exact: bool = True
+    has_out: bool = True
+
+    @property
+    def function(self):
+        return getattr(add2, self.name)
+
+    def samples(self, device, shape=(3, 4), **options):
+        """Small float64 operands, the last of them broadcast."""
+        shapes = [shape] * (self.arity - 1) + [shape[1:] if self.arity > 1 else shape]
+        return [torch.randn(s, dtype=torch.float64, device=device, **options) for s in shapes]
+
+    def check(self, actual, operands):
+        if self.exact:
+            assert same_bits(actual, self.reference(*operands))
+        else:
+            expected = self.reference(*(x.double() for x in operands)).to(actual.dtype)
+            torch.testing.assert_close(actual, expected)
+
+
+def add_squares(a, b):
+    common = torch.result_type(a, b)
+    a, b = (x.to(torch.promote_types(common, torch.float32)) for x in (a, b))
+    return (a * a + b * b).to(common)
+
+
+OPERATORS = [
+    Operator("add", 2, torch.add, DTYPES),
+    Operator("sigmoid", 1, torch.sigmoid, exact=False),
+    Operator("sigmoid_backward", 2, lambda g, y: g * (1 - y) * y, exact=False, has_out=False),
+    Operator("add_squares", 2, add_squares),
+    Operator("gated_add", 3, lambda residual, gate, update: residual + gate * update),
+]
+
+each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
+
+# Most hold more than 2^19 elements, below which a GPU takes one route for all but dense operands.
+LAYOUTS = {
+    "dense": lambda new: (new(600_001), new(600_001)),
+    "small": lambda new: (new(7, 5), new(5, 7).T),
+    "one element": lambda new: (new(1), new(1, 1)),
+    "0-dim": lambda new: (new(), new()),
+    "empty": lambda new: (new(0, 3), new(3)),
+    "offset": lambda new: (new(600_003)[3:], new(600_001)[1:]),
+    "0-dim operand": lambda new: (new(600_001), new()),
+    "row": lambda new: (new(600, 1024), new(1024)),
+    "odd row": lambda new: (new(120, 5027), new(5027)),
+    "row of 3": lambda new: (new(200_000, 3), new(3)),
+    "column": lambda new: (new(600, 1024), new(600, 1)),
+    "odd column": lambda new: (new(120, 5027), new(120, 1)),
+    "7x7 bias": lambda new: (new(12, 1024, 7, 7), new(1024, 1, 1)),
+    "outer": lambda new: (new(800, 1), new(1, 768)),
+    "mask": lambda new: (new(2, 5, 256, 256), new(2, 1, 256, 256)),
+    "expanded": lambda new: (new(600, 1024), new(1, 1).expand(600, 1024)),
+    "halves": lambda new: new(600, 2048).chunk(2, -1),
+    "odd slices": lambda new: (new(600, 1031)[:, 2:1003], new(600, 1002)[:, 1:]),
+    "step 2": lambda new: (new(600_000), new(1_200_000)[::2]),
+    "step 5": lambda new: (new(530_000), new(530_000, 5)[:, 1]),
+    "heads swapped": lambda new: (new(3, 200, 16, 64), new(3, 16, 200, 64).transpose(1, 2)),
+    "transposed": lambda new: (new(784, 720), new(720, 784).T),
+    "transposed first": lambda new: (new(720, 784).T, new(784, 720)),
+    "odd transposed": lambda new: (new(771, 723), new(723, 771).T),
+    "channels last": lambda new: (new(12, 1024, 7, 7), new(12, 7, 7, 1024).permute(0, 3, 1, 2)),
+    "RGB": lambda new: (new(3, 250, 250, 3).permute(0, 3, 1, 2), new(3, 3, 250, 250)),
+    "reversed": lambda new: (new(9, 13, 600, 8), new(8, 600, 13, 9).permute(3, 2, 1, 0)),
+    "rank 12": lambda new: (new(*[3] * 12), new(*[3] * 12).permute(*range(11, -1, -1))),
+}
+
+
+def operands_for(op, layout, dtype, device):
+    """A layout's two operands; one input gets the second, and a third is laid out as the first."""
+
+    def new(*shape):
+        return random(shape, dtype, device, special=op.exact)
+
+    first, second = LAYOUTS[layout](new)
+    return [second] if op.arity == 1 else [first, second, LAYOUTS[layout](new)[0]][: op.arity]

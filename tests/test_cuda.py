@@ -1,0 +1,125 @@
+"""Streams, graphs, devices and launches."""
+
+import ctypes
+
+import pytest
+import torch
+
+import add2
+from add2._build import toolkit
+from support import ROOT, assert_same, random, run
+from tables import LAYOUTS, each_operator, operands_for
+
+pytestmark = pytest.mark.cuda
+
+
+@each_operator
+@pytest.mark.parametrize("layout", ["dense", "small", "row", "transposed"])
+def test_graph_capture(op, layout):
+    operands = operands_for(op, layout, torch.float32, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = op.function(*operands)
+    operands[0].fill_(5)
+    graph.replay()
+    op.check(result, operands)
+
+
+@each_operator
+def test_the_current_stream_is_used(op):
+    operands = op.samples("cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        operands[0].fill_(5)
+        op.check(op.function(*operands), operands)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_operator
+def test_another_device(op):
+    operands = op.samples("cuda:1")
+    op.check(op.function(*operands), operands)
+    assert torch.cuda.current_device() == 0
+
+
+def test_mixed_devices():
+    a = torch.ones(3, device="cuda")
+    with pytest.raises(
+        RuntimeError, match=r"same device.*`input` is on cuda:0 and `other` is on cpu"
+    ):
+        add2.add(a, torch.ones(3))
+    with pytest.raises(RuntimeError, match="`out` is on cpu"):
+        add2.add(a, a, out=torch.ones(3))
+    scalar = torch.tensor(2.0, requires_grad=True)
+    add2.add(scalar, a).sum().backward()
+    assert scalar.grad == 3
+
+
+def test_a_call_allocates_its_output_and_nothing_else():
+    for layout, make in LAYOUTS.items():
+        a = make(lambda *shape: random(shape, torch.float16, "cuda"))[0]
+        b = make(lambda *shape: random(shape, torch.int16, "cuda"))[1]
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        result = add2.add(a, b)
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == (
+            result.numel() > 0
+        ), layout
+
+
+def test_offsets_past_32_bits_in_tiles():
+    a = torch.ones(2**16, 2**15 + 64, dtype=torch.int8, device="cuda")
+    b = torch.randint(100, a.T.shape, dtype=torch.int8, device="cuda").T
+    assert torch.equal(add2.add_(a, b).sub_(1), b)
+
+
+def test_the_cpu_back_end_rounds_as_cuda_does():
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64):
+        a, b = random((1000,), dtype), random((1000,), dtype)
+        assert_same(add2.add(a, b, alpha=0.3), torch.add(a.cuda(), b.cuda(), alpha=0.3).cpu())
+        assert_same(add2.add(1.001, b, alpha=0.3), torch.add(1.001, b.cuda(), alpha=0.3).cpu())
+
+
+def test_dependent_launch_waits_before_reading_and_writing(tmp_path):
+    library = tmp_path / "producer.so"
+    nvcc = toolkit.find(torch.version.cuda).nvcc
+    run(
+        nvcc,
+        "-arch=native",
+        "-shared",
+        "-Xcompiler=-fPIC",
+        ROOT / "tests/native/early_producer.cu",
+        "-o",
+        library,
+    )
+    launch = ctypes.CDLL(str(library)).launch_fill_late
+
+    def fill_late(x, value):
+        whole = x.untyped_storage()
+        launch(ctypes.c_void_p(whole.data_ptr()), whole.nbytes() // 4, ctypes.c_float(value))
+
+    for layout in ("dense", "small", "row", "offset", "transposed", "odd transposed"):
+        a, b = LAYOUTS[layout](lambda *shape: torch.ones(shape, device="cuda"))
+        out = add2.add(a, b)
+        fill_late(b, 5)
+        assert (add2.add(a, b) == 6).all()
+        fill_late(out, -1)
+        assert (add2.add(a, b, out=out) == 6).all()
+
+
+def test_launch_add2_on_raw_pointers():
+    launch = ctypes.CDLL(add2._C.__file__)._Z11launch_add2PfPKfS1_lP11CUstream_st
+    c, a, b = (torch.randn(1002, device="cuda") for _ in range(3))
+    expected = torch.cat([a[1:-1] + b[2:], c[-2:]])
+    launch(*(ctypes.c_void_p(x.data_ptr()) for x in (c, a[1:], b[2:])), ctypes.c_int64(1000), None)
+    assert_same(c, expected)
+
+
+def test_a_kernel_for_another_gpu_fails_at_that_call(monkeypatch):
+    major, minor = torch.cuda.get_device_capability()
+    other = (8, 0) if major != 8 else (9, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: other)
+    x = torch.ones(3, device="cuda")
+    with pytest.raises(RuntimeError, match=rf"architecture {other[0]}\.0.*{major}\.{minor}"):
+        add2.elementwise("x", inputs=("x",), name="for_another_gpu")(x)
+    assert (x + x).sum() == 6
