@@ -69,6 +69,7 @@ GPU_CASES = [
     Case("odd a + b.T fp32", ODD_TRANSPOSE, lambda new: (new.f32(8191, 8193), new.f32(8193, 8191).T)),
     Case("odd a + b.T", ODD_TRANSPOSE, lambda new: (new(10001, 12345), new(12345, 10001).T)),
     Case("7x7 NCHW + NHWC", ODD_TRANSPOSE, lambda new: (new(1024, 2048, 7, 7), new.channels_last(1024, 2048, 7, 7))),
+    Case("14x14 NHWC + NCHW", ODD_TRANSPOSE, lambda new: (new.channels_last(512, 1024, 14, 14), new(512, 1024, 14, 14))),
     Case("RGB NCHW + NHWC", ODD_TRANSPOSE, lambda new: (new(128, 3, 512, 512), new.channels_last(128, 3, 512, 512))),
 ]
 

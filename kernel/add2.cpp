@@ -98,7 +98,7 @@ PyObject* call_operator(PyObject* const* args) {
 }
 
 PyObject* foreach_add_(PyObject* const* args) {
-  const auto tensors = as_tensors(args[0]), others = as_tensors(args[1]);
+  const TensorSequence tensors(args[0]), others(args[1]);
   const auto alpha = as_scalar(args[2]);
   if (!tensors || !others || !alpha || in_torch_function_mode()) Py_RETURN_NOTIMPLEMENTED;
   {
@@ -110,7 +110,7 @@ PyObject* foreach_add_(PyObject* const* args) {
 }
 
 PyObject* foreach_lerp_(PyObject* const* args) {
-  const auto tensors = as_tensors(args[0]), ends = as_tensors(args[1]);
+  const TensorSequence tensors(args[0]), ends(args[1]);
   const auto number = as_scalar(args[2]);
   const at::Tensor* weight = as_tensor(args[2]);
   if (!tensors || !ends || (!number && !weight) || in_torch_function_mode())
@@ -127,17 +127,18 @@ PyObject* foreach_lerp_(PyObject* const* args) {
 // The address of a UserOperator, and a tuple of inputs.
 PyObject* call_user_operator(PyObject* const* args) {
   auto& user_operator = *static_cast<UserOperator*>(PyLong_AsVoidPtr(args[0]));
-  const auto inputs = as_tensors(args[1]);
+  const TensorSequence sequence(args[1]);
+  const at::TensorList inputs = *sequence;
   const auto is_ready = [](const at::Tensor& input) { return may_run_kernel(input); };
-  if (!inputs || inputs->size() != user_operator.arity() || in_torch_function_mode() ||
-      !std::all_of(inputs->begin(), inputs->end(), is_ready)) {
+  if (!sequence || inputs.size() != user_operator.arity() || in_torch_function_mode() ||
+      !std::all_of(inputs.begin(), inputs.end(), is_ready)) {
     Py_RETURN_NOTIMPLEMENTED;
   }
   at::Tensor result;
   {
-    const WithoutGil unlocked(inputs->front(), inputs->back());
+    const WithoutGil unlocked(inputs.front(), inputs.back());
     ADD2_PROFILE("elementwise");
-    result = user_operator.call(*inputs);
+    result = user_operator.call(inputs);
   }
   return THPVariable_Wrap(std::move(result));
 }

@@ -1,8 +1,6 @@
 // tensors[i] = op(tensors[i], others[i]) for two lists of plain tensors.
 #pragma once
 
-#include <map>
-
 #include "add2/torch/call.h"
 #include "foreach_launch.h"
 
@@ -19,6 +17,35 @@ void for_each_index(size_t count, const Body& body) {
   }
 }
 
+// Whether any pair writes memory that is used elsewhere in the lists, as with tied weights.
+inline bool lists_overlap(at::TensorList tensors, at::TensorList others) {
+  struct Range {
+    uintptr_t begin, end;
+    explicit Range(const at::Tensor& tensor)
+        : begin(reinterpret_cast<uintptr_t>(tensor.storage().data()) +
+                tensor.storage_offset() * tensor.itemsize()),
+          end(begin + span_of(tensor) * tensor.itemsize()) {}
+  };
+  std::vector<Range> written;
+  written.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() > 0) written.emplace_back(tensor);
+  }
+  // A merge sort, because addresses come in long ascending stretches.
+  std::stable_sort(written.begin(), written.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  const auto touch = [](const Range& a, const Range& b) { return b.begin < a.end; };
+  if (std::adjacent_find(written.begin(), written.end(), touch) != written.end()) return true;
+
+  for (size_t i = 0; i < others.size(); ++i) {
+    if (others[i].numel() == 0 || others[i].is_same(tensors[i])) continue;
+    const Range read(others[i]);
+    const auto next = std::partition_point(written.begin(), written.end(),
+                                           [&](const Range& w) { return w.end <= read.begin; });
+    if (next != written.end() && next->begin < read.end) return true;
+  }
+  return false;
+}
+
 // The constructor checks every pair and changes nothing.
 template <class Op>
 class ListCall {
@@ -28,94 +55,86 @@ class ListCall {
   ListCall(const char* op, const char* others_name, at::TensorList tensors, at::TensorList others,
            const FunctorFor& functor_for)
       : op_(op), others_name_(others_name), tensors_(tensors), others_(others) {
-    functors_.reserve(tensors.size());
+    // Batches run in no particular order.
+    const bool may_batch = std::any_of(tensors.begin(), tensors.end(), [](auto& t) { return t.is_cuda(); }) &&
+                           !lists_overlap(tensors, others);
     for_each_index(tensors.size(), [&](size_t i) {
-      with_call(i, [&](const Call& call) { functors_.push_back(functor_for(call)); });
+      const bool batched = may_batch && is_batchable(tensors[i], others[i]);
+      if (Group* group = batched ? group_like(i) : nullptr) {
+        // All else that a Call would check, it has checked for the group's first pair.
+        check_memory(op_, {"tensors", tensors[i]});
+        check_memory(op_, {others_name_, others[i]});
+        if (tensors[i].is_inference()) check_writable(op_, {"tensors", tensors[i]});
+        group->indices.push_back(i);
+      } else {
+        with_call(i, [&](const Call& call) { (batched ? batches_ : singles_).push_back({functor_for(call), {i}}); });
+      }
     });
   }
 
   void run() const {
-    std::vector<bool> done(tensors_.size());
-#ifdef ADD2_WITH_CUDA
-    run_batches(done);
-#endif
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      if (!done[i]) with_call(i, [&](const Call& call) { call.write(functors_[i]); });
+    for (const Group& group : batches_) {
+      if (!run_as_batch(group)) run_one_by_one(group);
     }
+    for (const Group& group : singles_) run_one_by_one(group);
   }
 
  private:
+  struct Group {
+    Op functor;
+    c10::SmallVector<size_t, 1> indices;
+  };
+
   template <class Body>
   void with_call(size_t i, const Body& body) const {
     const Argument arguments[] = {{"tensors", tensors_[i]}, {others_name_, others_[i]}};
     body(Call(op_, arguments, common_dtype(arguments), &arguments[0]));
   }
 
-#ifdef ADD2_WITH_CUDA
-  // Whether the pair is two stretches of GPU memory with their elements in the same order.
+  // Whether the pair is two stretches of one GPU's memory with their elements in the same order.
   static bool is_batchable(const at::Tensor& target, const at::Tensor& other) {
-    if (!other.is_cuda() || target.sizes() != other.sizes()) return false;
+    if (!target.is_cuda() || target.device() != other.device() || target.sizes() != other.sizes()) return false;
     return (target.is_contiguous() && other.is_contiguous()) ||
            (target.is_non_overlapping_and_dense() && target.strides() == other.strides());
   }
 
-  // Whether a pair writes memory that another uses, as with tied weights. Then order matters.
-  bool pairs_depend_on_each_other() const {
-    struct Range {
-      uintptr_t begin, end;
-      bool written;
-    };
-    std::vector<Range> ranges;
-    ranges.reserve(2 * tensors_.size());
-    const auto note = [&](const at::Tensor& tensor, bool written) {
-      const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-      if (tensor.numel() > 0)
-        ranges.push_back({begin, begin + span_of(tensor) * tensor.itemsize(), written});
-    };
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      note(tensors_[i], true);
-      if (!others_[i].is_same(tensors_[i])) note(others_[i], false);
+  Group* group_like(size_t i) {
+    for (Group& group : batches_) {
+      const size_t first = group.indices[0];
+      if (tensors_[first].dtype() == tensors_[i].dtype() && others_[first].dtype() == others_[i].dtype() &&
+          tensors_[first].device() == tensors_[i].device()) {
+        return &group;
+      }
     }
-    std::stable_sort(ranges.begin(), ranges.end(),
-                     [](auto& a, auto& b) { return a.begin < b.begin; });
-    uintptr_t used_until = 0, written_until = 0;
-    for (const Range& range : ranges) {
-      if (range.begin < (range.written ? used_until : written_until)) return true;
-      used_until = std::max(used_until, range.end);
-      if (range.written) written_until = std::max(written_until, range.end);
+    return nullptr;
+  }
+
+  void run_one_by_one(const Group& group) const {
+    for (const size_t i : group.indices) with_call(i, [&](const Call& call) { call.write(group.functor); });
+  }
+
+  // False if the dtypes have no batched kernel.
+  bool run_as_batch([[maybe_unused]] const Group& group) const {
+#ifdef ADD2_WITH_CUDA
+    const at::Tensor &target = tensors_[group.indices[0]], &other = others_[group.indices[0]];
+    cuda::Batch batch{*engine_dtype(target.scalar_type()), *engine_dtype(other.scalar_type()), {}};
+    batch.pairs.reserve(group.indices.size());
+    for (const size_t i : group.indices) {
+      batch.pairs.push_back({static_cast<char*>(tensors_[i].mutable_data_ptr()),
+                             static_cast<char*>(const_cast<void*>(others_[i].const_data_ptr())),
+                             tensors_[i].numel()});
     }
+    if (cuda::launch_batch(batch, group.functor, CurrentStream(target.device()))) {
+      for (const size_t i : group.indices) bump_version(tensors_[i]);
+      return true;
+    }
+#endif
     return false;
   }
 
-  void run_batches(std::vector<bool>& done) const {
-    std::map<std::tuple<c10::DeviceIndex, at::ScalarType, at::ScalarType>, std::vector<size_t>>
-        groups;
-    for (size_t i = 0; i < tensors_.size(); ++i) {
-      const at::Tensor &target = tensors_[i], &other = others_[i];
-      if (!is_batchable(target, other)) continue;
-      groups[{target.get_device(), target.scalar_type(), other.scalar_type()}].push_back(i);
-    }
-    if (groups.empty() || pairs_depend_on_each_other()) return;
-
-    for (const auto& [key, indices] : groups) {
-      const auto [device, target_dtype, other_dtype] = key;
-      cuda::Batch batch{*engine_dtype(target_dtype), *engine_dtype(other_dtype), {}};
-      batch.pairs.reserve(indices.size());
-      for (const size_t i : indices) {
-        char* target = static_cast<char*>(tensors_[i].mutable_data_ptr());
-        char* other = static_cast<char*>(const_cast<void*>(others_[i].const_data_ptr()));
-        batch.pairs.push_back({target, other, tensors_[i].numel()});
-      }
-      if (!cuda::launch_batch(batch, functors_[indices[0]], CurrentStream({at::kCUDA, device})))
-        continue;
-      for (const size_t i : indices) done[i] = true, bump_version(tensors_[i]);
-    }
-  }
-#endif
-
   const char *op_, *others_name_;
   at::TensorList tensors_, others_;
-  std::vector<Op> functors_;
+  std::vector<Group> batches_, singles_;
 };
 
 }  // namespace add2

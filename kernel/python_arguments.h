@@ -34,18 +34,35 @@ inline const at::Tensor* as_tensor_or_number(PyObject* object, at::Tensor& holde
   return number ? &(holder = at::native::wrapped_scalar_tensor(*number)) : nullptr;
 }
 
-// Only for a list or tuple of plain tensors.
-inline std::optional<std::vector<at::Tensor>> as_tensors(PyObject* object) {
-  if (!PyList_Check(object) && !PyTuple_Check(object)) return std::nullopt;
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(PySequence_Fast_GET_SIZE(object));
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
-    const at::Tensor* tensor = as_tensor(PySequence_Fast_GET_ITEM(object, i));
-    if (!tensor) return std::nullopt;
-    tensors.push_back(*tensor);
+// A list or tuple of plain tensors; false if it is anything else. A tuple keeps them alive while the
+// GIL is released, because counting a reference to each Tensor costs as much as all its checks do.
+class TensorSequence {
+ public:
+  explicit TensorSequence(PyObject* object) {
+    if (!PyList_Check(object) && !PyTuple_Check(object)) return;
+    owner_ = py::reinterpret_borrow<py::object>(object).cast<py::tuple>();
+    for (const py::handle item : py::reinterpret_borrow<py::tuple>(owner_)) {
+      const at::Tensor* tensor = as_tensor(item.ptr());
+      if (!tensor) return;
+      borrowed_.push_back(Borrow::createBorrow(*tensor));
+    }
+    is_valid_ = true;
   }
-  return tensors;
-}
+  TensorSequence(const TensorSequence&) = delete;
+  ~TensorSequence() {
+    for (at::Tensor& tensor : borrowed_) Borrow::destroyBorrow(tensor);
+  }
+
+  explicit operator bool() const { return is_valid_; }
+  at::TensorList operator*() const { return borrowed_; }
+
+ private:
+  using Borrow = c10::MaybeOwnedTraits<at::Tensor>;
+
+  py::object owner_;
+  c10::SmallVector<at::Tensor, 8> borrowed_;
+  bool is_valid_ = false;
+};
 
 inline bool in_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
 

@@ -42,7 +42,8 @@ def random(shape, dtype=torch.float32, device="cpu", special=False):
 
 
 def same_bits(actual, expected):
-    """On the CPU any NaN equals any other: torch's own differ between its vector and tail loops."""
+    """Any NaN equals any other on the CPU and in 64 bits. Where two NaNs meet, the one that survives
+    depends on the order that a compiler gave the operands, and varies among torch's own kernels."""
     if (actual.dtype, actual.shape, actual.device) != (
         expected.dtype,
         expected.shape,
@@ -55,7 +56,9 @@ def same_bits(actual, expected):
         return torch.equal(actual, expected)
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
     equal = actual.view(bits) == expected.view(bits)
-    return bool((equal | (actual.isnan() & expected.isnan()) if actual.is_cpu else equal).all())
+    if actual.is_cpu or actual.itemsize == 8:
+        equal |= actual.isnan() & expected.isnan()
+    return bool(equal.all())
 
 
 def assert_same(actual, expected):

@@ -73,6 +73,15 @@ def test_offsets_past_32_bits_in_tiles():
     assert torch.equal(add2.add_(a, b).sub_(1), b)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_float64_nans_keep_their_payloads(layout):
+    def nans(*shape):
+        return (random(shape, torch.int64, "cuda") | 0x7FF0000000000001).view(torch.float64)
+
+    a, b = LAYOUTS[layout](nans)
+    assert torch.equal(add2.add(a, b).view(torch.int64), (a + b).view(torch.int64))
+
+
 def test_the_cpu_back_end_rounds_as_cuda_does():
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64):
         a, b = random((1000,), dtype), random((1000,), dtype)
@@ -98,7 +107,7 @@ def test_dependent_launch_waits_before_reading_and_writing(tmp_path):
         whole = x.untyped_storage()
         launch(ctypes.c_void_p(whole.data_ptr()), whole.nbytes() // 4, ctypes.c_float(value))
 
-    for layout in ("dense", "small", "row", "offset", "transposed", "odd transposed"):
+    for layout in ("dense", "small", "row", "offset", "transposed", "odd transposed", "RGB"):
         a, b = LAYOUTS[layout](lambda *shape: torch.ones(shape, device="cuda"))
         out = add2.add(a, b)
         fill_late(b, 5)

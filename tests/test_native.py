@@ -7,10 +7,13 @@ from support import ROOT, run
 
 ROUTES = {
     "flat",
+    "offset",
     "scattered",
     "scattered_any_dtypes",
     "tiled_packs",
     "tiled_elements",
+    "narrow_interleaved",
+    "narrow_planar",
     "batched",
     *(f"strided_{access}" for access in ("aligned", "shifted", "splat", "gather", "constant")),
 }

@@ -98,7 +98,7 @@ class RandomPlan {
     for (int d = 0; d < rank; ++d) {
       const int64_t most = random_.pick<int64_t>({4, 9, 70, 300, budget});
       int64_t size = 1 + random_.below(rank > 4 ? 3 : std::min(most, budget));
-      if (tidy_ && size > 8) size = add2::ceil_div(size, 16) * 16;
+      if (tidy_ && size > 8 && !random_.chance(4)) size = add2::ceil_div(size, 16) * 16;
       sizes_.push_back(size);
       budget = std::max<int64_t>(budget / size, 1);
     }

@@ -43,7 +43,7 @@ template <class Route>
 void emulate(const Route& route) {
   for (uint32_t block = 0; block < route.blocks; ++block) {
     if constexpr (Route::kUsesSharedMemory) {
-      std::vector<char> shared(route.layout.shared_bytes);
+      std::vector<char> shared(route.shared_bytes);
       std::vector<typename Route::State> state(Route::kThreads);
       for (int t = 0; t < Route::kThreads; ++t) route.load(block, t, shared.data(), state[t]);
       for (int t = 0; t < Route::kThreads; ++t) route.store(shared.data(), state[t]);
@@ -55,12 +55,20 @@ void emulate(const Route& route) {
 
 struct Emulator {
   template <class Op, class Sig>
+  void operator()(const cuda::Narrow<Op, Sig>& route) const {
+    ++taken[route.operand[0].interleaved ? "narrow_interleaved" : "narrow_planar"], emulate(route);
+  }
+  template <class Op, class Sig>
   void operator()(const cuda::Batched<Op, Sig>& route) const {
     ++taken["batched"], emulate(route);
   }
   template <class Op, class Sig>
   void operator()(const cuda::Flat<Op, Sig>& route) const {
     ++taken["flat"], emulate(route);
+  }
+  template <class Op, class Sig>
+  void operator()(const cuda::Offset<Op, Sig>& route) const {
+    ++taken["offset"], emulate(route);
   }
   template <class Op, class Sig>
   void operator()(const cuda::Strided<Op, Sig>& route) const {

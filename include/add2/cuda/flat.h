@@ -15,10 +15,10 @@ inline bool is_flat(const Plan& plan, int width) {
 
 template <class Op, class Sig>
 struct Flat {
-  static constexpr int kThreads = tuning::kFlatThreads, kWidth = Sig::kWidth;
+  static constexpr int kWidth = Sig::kWidth;
   static constexpr bool kUsesSharedMemory = false;
-  // With a single input, one pack a thread keeps too few bytes in flight.
-  static constexpr int kPacks = Op::kInputs == 1 ? 2 * tuning::kFlatPacks : tuning::kFlatPacks;
+  static constexpr int kThreads = Op::kInputs == 1 ? tuning::kUnaryThreads : tuning::kFlatThreads;
+  static constexpr int kPacks = Op::kInputs == 1 ? tuning::kUnaryPacks : tuning::kFlatPacks;
   static constexpr int kBlockElements = kThreads * kPacks * kWidth;
 
   char* data[Op::kOperands];

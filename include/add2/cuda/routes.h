@@ -5,6 +5,8 @@
 #include <stdexcept>
 
 #include "add2/cuda/flat.h"
+#include "add2/cuda/narrow.h"
+#include "add2/cuda/offset.h"
 #include "add2/cuda/scattered.h"
 #include "add2/cuda/strided.h"
 #include "add2/cuda/tiled.h"
@@ -40,16 +42,30 @@ void for_each_piece(const Plan& plan, int64_t limit, const Body& body) {
   }
 }
 
+// The routes through shared memory. `k` is the transposed input.
+template <class Sig, class Op, class Launcher>
+bool try_transposing(const Plan& plan, int k, const Op& op, Launcher& launch) {
+  const auto launch_if_it_fits = [&](const auto& route) {
+    return route.shared_bytes <= kMaxSharedBytes && (launch(route), true);
+  };
+  const TileDims tile(plan, k);
+  const bool has_tiles = tile.shortest_run >= tuning::kMinTileExtent;
+  if (has_tiles && tile.have_packs(plan, Sig::kWidth)) {
+    return launch_if_it_fits(Tiled<Op, Sig, Sig::kWidth>(plan, tile, op));
+  }
+  // With an element a pack, the tiles above take every shape that has sides.
+  if constexpr (Sig::kWidth > 1) {
+    for (const NarrowDims dims : {NarrowDims{0, plan.fastest_dim(k)}, NarrowDims{plan.fastest_dim(k), 0}}) {
+      if (Narrow<Op, Sig>::suits(plan, dims)) return launch_if_it_fits(Narrow<Op, Sig>(plan, dims, op));
+    }
+  }
+  return has_tiles && launch_if_it_fits(Tiled<Op, Sig, 1>(plan, tile, op));
+}
+
 template <class Sig, class Op, class Launcher>
 void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
   if (const int k = plan.transposed_input(); k && plan.numel > small && !plan.has_constant()) {
-    const TileDims dims(plan, k);
-    if (dims.shortest_run >= tuning::kMinTileExtent) {
-      if (dims.have_packs(plan, Sig::kWidth)) {
-        return launch(Tiled<Op, Sig, Sig::kWidth>(plan, dims, op));
-      }
-      return launch(Tiled<Op, Sig, 1>(plan, dims, op));
-    }
+    if (try_transposing<Sig>(plan, k, op, launch)) return;
   }
   if (plan.numel > small && suits_strided(plan, Sig::kWidth)) {
     return launch(Strided<Op, Sig>(plan, op));
@@ -61,6 +77,9 @@ template <class Sig, class Op, class Launcher>
 bool try_signature(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
   if (!Sig::matches(plan)) return false;
   if (is_flat(plan, Sig::kWidth)) return launch(Flat<Op, Sig>(plan, op)), true;
+  if constexpr (!Sig::kFlatOnly && Sig::kWidth > 1) {
+    if (suits_offset(plan, Sig::kWidth)) return launch(Offset<Op, Sig>(plan, op)), true;
+  }
   if constexpr (!Sig::kFlatOnly) {
     if (plan.rank <= kTypedRank) return route_by_layout<Sig>(plan, op, launch, small), true;
   }

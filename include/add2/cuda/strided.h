@@ -16,9 +16,7 @@ struct Strided {
   template <int K>
   using Stored = typename Sig::template Stored<K>;
 
-  // Packs cover [head, tail). One more block takes the few elements outside, a thread each. They
-  // include the last whole pack, which a shifted load could not fetch without reading past the end.
-  uint32_t head, tail, numel;
+  PackedSpan span;
   BlockOrder order;
   uint32_t blocks;
   StridedOperand operand[Op::kOperands];
@@ -26,10 +24,8 @@ struct Strided {
   Op op;
 
   Strided(const Plan& plan, const Op& functor)
-      : head(head_elements(plan, kWidth)),
-        tail(head + ((plan.numel - head) / kWidth - 1) * kWidth),
-        numel(plan.numel),
-        order(plan, tail - head, kBlockElements),
+      : span(plan, kWidth),
+        order(plan, span.tail - span.head, kBlockElements),
         blocks(order.blocks + 1),
         op(functor) {
     for (int k = 0; k < Op::kOperands; ++k) {
@@ -39,15 +35,15 @@ struct Strided {
   }
 
   ADD2_FN void run(uint32_t block, uint32_t thread) const {
-    if (block == order.blocks) return run_element(thread < head ? thread : tail + thread - head);
+    if (block == order.blocks) return run_element(span.leftover(thread));
     const uint32_t start =
-        head + order.chunk.offset(block) * uint32_t{kBlockElements} + thread * kWidth;
-    if (start >= tail) return;
+        span.head + order.chunk.offset(block) * uint32_t{kBlockElements} + thread * kWidth;
+    if (start >= span.tail) return;
     // Packs out of range are moved to the last one, so that loads need no guard.
     Indices first;
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p)
-      first[p] = at_most(start + p * kThreads * kWidth, tail - kWidth);
+      first[p] = at_most(start + p * kThreads * kWidth, span.tail - kWidth);
 
     Array<Pack, kPacks> loaded[Op::kOperands] = {};
     // Aligned loads first: nothing waits for them, so they are in flight during the others.
@@ -72,7 +68,7 @@ struct Strided {
       ADD2_UNROLL
       for (int i = 0; i < Op::kInputs; ++i) inputs[i] = loaded[Op::kOutputs + i][p];
       const auto outputs = compute<kWidth>(inputs);
-      if (start + p * kThreads * kWidth >= tail) break;
+      if (start + p * kThreads * kWidth >= span.tail) break;
       static_for<0, Op::kOutputs>([&](auto k) {
         Packed<Stored<k.value>, kWidth>::store(operand[k].data, target[k][p], outputs[k]);
       });
@@ -101,7 +97,7 @@ struct Strided {
   }
 
   ADD2_FN void run_element(uint32_t index) const {
-    if (index >= numel) return;
+    if (index >= span.numel) return;
     Array<Pack, Op::kInputs> inputs;
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
       const StridedOperand& source = operand[k];
@@ -114,6 +110,20 @@ struct Strided {
     static_for<0, Op::kOutputs>([&](auto k) {
       Packed<Stored<k.value>, 1>::store(operand[k].data, operand[k].map.offset(index), outputs[k]);
     });
+  }
+
+  static ADD2_FN bool are_in_one_run(const StridedOperand& source, const Indices& first,
+                                     const Array<int32_t, kPacks>& first_offset) {
+    Indices last;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p) last[p] = first[p] + kWidth - 1;
+    const auto last_offset = source.map.offsets(last);
+    bool all = true;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p) {
+      all &= uint32_t(last_offset[p]) - first_offset[p] == (kWidth - 1) * source.map.stride;
+    }
+    return all;
   }
 
   template <int K>
@@ -130,16 +140,8 @@ struct Strided {
     }
 
     if (kWidth > 1 && source.access != Access::Gather) {
-      Array<uint32_t, 2 * kPacks> ends;
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) ends[p] = first[p], ends[kPacks + p] = first[p] + kWidth - 1;
-      const auto offset = source.map.offsets(ends);
-      bool in_one_run = true, shiftable = true;
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) {
-        in_one_run &= uint32_t(offset[kPacks + p]) - offset[p] == (kWidth - 1) * source.map.stride;
-        shiftable &= offset[p] <= source.last_shiftable;
-      }
+      const auto offset = source.map.offsets(first);
+      const bool in_one_run = !source.packs_cross_runs || are_in_one_run(source, first, offset);
       if (in_one_run && source.access == Access::Splat) {
         ADD2_UNROLL
         for (int p = 0; p < kPacks; ++p) {
@@ -147,7 +149,10 @@ struct Strided {
         }
         return packs;
       }
-      if (in_one_run && shiftable) {
+      bool shiftable = in_one_run;
+      ADD2_UNROLL
+      for (int p = 0; p < kPacks; ++p) shiftable &= offset[p] <= source.last_shiftable;
+      if (shiftable) {
         ADD2_UNROLL
         for (int p = 0; p < kPacks; ++p) packs[p] = Memory::load_shifted(source.data, offset[p]);
         return packs;

@@ -24,18 +24,41 @@ inline int head_elements(const Plan& plan, int width) {
   return -(reinterpret_cast<uintptr_t>(out.data) / size_of(out.dtype)) % width;
 }
 
+// Packs cover [head, tail). One more block takes the few elements outside, a thread each. They
+// include the last whole pack, which a shifted load could not fetch without reading past the end.
+struct PackedSpan {
+  uint32_t head, tail, numel;
+
+  PackedSpan(const Plan& plan, int width)
+      : head(head_elements(plan, width)),
+        tail(head + ((plan.numel - head) / width - 1) * width),
+        numel(plan.numel) {}
+
+  ADD2_FN uint32_t leftover(uint32_t thread) const {
+    return thread < head ? thread : tail + thread - head;
+  }
+};
+
+struct Runs {
+  int64_t length;
+  int dims;  // How many dimensions a run covers.
+  bool hold_whole_packs;
+
+  Runs(const Plan& plan, int k, int width) : length(plan.dim[0].size), dims(1) {
+    while (dims < plan.rank && plan.dim[dims].stride[k] == length * plan.dim[0].stride[k]) {
+      length *= plan.dim[dims++].size;
+    }
+    hold_whole_packs = dims == plan.rank || (length % width == 0 && head_elements(plan, width) == 0);
+  }
+};
+
 inline Access choose_access(const Plan& plan, int k, int width) {
   if (plan.operand[k].is_constant()) return Access::Constant;
-  const int head = head_elements(plan, width);
+  const Runs runs(plan, k, width);
   const int64_t inner = plan.dim[0].stride[k];
-  int64_t run = plan.dim[0].size;
-  int d = 1;
-  while (d < plan.rank && plan.dim[d].stride[k] == run * inner) run *= plan.dim[d++].size;
-
-  const bool packs_fit_runs = d == plan.rank || (run % width == 0 && head == 0);
-  bool aligned = packs_fit_runs && is_aligned(plan, k, width, head);
-  for (; d < plan.rank; ++d) aligned &= plan.dim[d].stride[k] % width == 0;
-  const bool few_packs_cross = packs_fit_runs || run >= tuning::kLongRunPacks * width;
+  bool aligned = runs.hold_whole_packs && is_aligned(plan, k, width, head_elements(plan, width));
+  for (int d = runs.dims; d < plan.rank; ++d) aligned &= plan.dim[d].stride[k] % width == 0;
+  const bool few_packs_cross = runs.hold_whole_packs || runs.length >= tuning::kLongRunPacks * width;
 
   if (inner == 1 && aligned) return Access::Aligned;
   if (inner == 1 && few_packs_cross) return Access::Shifted;
@@ -56,12 +79,14 @@ inline bool suits_strided(const Plan& plan, int width) {
 struct StridedOperand {
   char* data;
   Access access;
+  bool packs_cross_runs;
   int32_t last_shiftable;  // Past this offset, a shifted load would leave the operand's memory.
   IndexMap<kTypedRank - 1> map;
 
   void assign(const Plan& plan, int k, int width) {
     data = plan.operand[k].data;
     access = choose_access(plan, k, width);
+    packs_cross_runs = !Runs(plan, k, width).hold_whole_packs;
     map.assign(plan, k);
     int64_t end = 1;
     for (int d = 0; d < plan.rank; ++d) {

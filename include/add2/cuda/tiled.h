@@ -11,9 +11,7 @@ template <class Op, class Sig, int Width>
 struct Tiled {
   static constexpr int kThreads = tuning::kTiledThreads;
   static constexpr bool kUsesSharedMemory = true;
-  // Halved for many inputs, to stay within the 48 KB of shared memory that every GPU grants.
-  static constexpr int kThreadBytes = tuning::kTiledPacks * kPackBytes >>
-                                      ceil_log2(ceil_div(Op::kInputs, 2));
+  static constexpr int kThreadBytes = tile_packs(Op::kInputs) * kPackBytes;
   static constexpr int kPacks =
       std::clamp(kThreadBytes / (Width * Sig::kLargestSize), 1, tuning::kTiledElements);
   static constexpr int kPassBits = ceil_log2(kThreads * Width);  // The block moves 2^this at once.
@@ -37,12 +35,12 @@ struct Tiled {
 
   TiledOperand operand[Op::kOperands];
   TiledLayout layout;
-  uint32_t blocks;
+  uint32_t blocks, shared_bytes;
   Op op;
 
   Tiled(const Plan& plan, const TileDims& dims, const Op& functor)
       : layout(plan, dims, ceil_log2(kThreads * kPacks * Width), kPassBits, operand),
-        blocks(layout.blocks),
+        blocks(layout.blocks), shared_bytes(layout.shared_bytes),
         op(functor) {}
 
   ADD2_FN void load(uint32_t block, uint32_t thread, char* shared, State& state) const {

@@ -9,6 +9,12 @@
 namespace add2::cuda {
 
 constexpr int kSideRank = 3;
+constexpr uint32_t kMaxSharedBytes = 48 << 10;  // What every GPU grants a block without being asked.
+
+// How many packs of each input a thread holds: fewer for many inputs, to spare registers.
+constexpr int tile_packs(int inputs) {
+  return std::max(tuning::kTiledPacks >> ceil_log2(ceil_div(inputs, tuning::kFullTileInputs)), 1);
+}
 
 // Dimensions that are counted through as one, so that short ones still fill a tile.
 struct DimGroup {

@@ -5,11 +5,15 @@
 
 namespace add2::cuda::tuning {
 
-constexpr bool kDependentLaunch = true;
 constexpr int64_t kBackwardsBytes = 24 << 20;
 
 constexpr int kFlatThreads = 256;
 constexpr int kFlatPacks = 1;
+constexpr int kUnaryThreads = 128;
+constexpr int kUnaryPacks = 2;
+
+constexpr int kOffsetThreads = 128;
+constexpr int kOffsetPacks = 2;
 
 constexpr int kStridedThreads = 96;
 constexpr int kStridedPacks = 4;
@@ -17,11 +21,12 @@ constexpr int64_t kLongRunPacks = 128;
 constexpr int64_t kCachedBytes = 4 << 20;
 
 constexpr int kTiledThreads = 256;
-constexpr int kTiledResidentThreads = 0;
 constexpr int kTiledBatch = 4;
 constexpr int kTiledPacks = 4;
 constexpr int kTiledElements = 16;
 constexpr int kMinTileExtent = 12;
+constexpr int kFullTileInputs = 3;
+constexpr int kMinNarrowRowPacks = 4;
 constexpr int kTileSide = 64;
 constexpr int kLongSide = 512;
 

@@ -7,7 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #ifdef ADD2_WITH_CUDA
-#include <ATen/cuda/EmptyTensor.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
@@ -15,13 +15,32 @@
 
 namespace add2 {
 
+#ifdef ADD2_WITH_CUDA
+// Makes a device current for a scope, and gives its current stream.
+class CurrentStream {
+ public:
+  explicit CurrentStream(at::Device device) : index_(device.index()) {
+    // With one GPU it is current already, and asking CUDA is a measurable part of a call.
+    if (c10::cuda::device_count() > 1) guard_.set_index(index_);
+  }
+  operator cuda::Stream() const { return {c10::cuda::getCurrentCUDAStream(index_), index_}; }
+
+ private:
+  c10::cuda::OptionalCUDAGuard guard_;
+  c10::DeviceIndex index_;
+};
+#endif
+
 // Straight from the allocator, without a trip through the dispatcher. No strides: contiguous.
 inline at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype,
                            [[maybe_unused]] at::Device device) {
 #ifdef ADD2_WITH_CUDA
   if (device.is_cuda()) {
-    return strides.empty() ? at::detail::empty_cuda(shape, dtype, device, std::nullopt)
-                           : at::detail::empty_strided_cuda(shape, strides, dtype, device);
+    const CurrentStream current(device);
+    c10::Allocator* allocator = c10::cuda::CUDACachingAllocator::get();
+    constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::CUDA);
+    return strides.empty() ? at::detail::empty_generic(shape, allocator, kKeys, dtype, std::nullopt)
+                           : at::detail::empty_strided_generic(shape, strides, allocator, kKeys, dtype);
   }
 #endif
   return strides.empty() ? at::detail::empty_cpu(shape, dtype)
@@ -40,19 +59,6 @@ inline const cpu::Context& cpu_context() {
       }};
   return context;
 }
-
-#ifdef ADD2_WITH_CUDA
-// Makes a device current for a scope, and gives its current stream.
-class CurrentStream {
- public:
-  explicit CurrentStream(at::Device device) : guard_(device), index_(device.index()) {}
-  operator cuda::Stream() const { return {c10::cuda::getCurrentCUDAStream(index_), index_}; }
-
- private:
-  c10::cuda::CUDAGuard guard_;
-  c10::DeviceIndex index_;
-};
-#endif
 
 template <class Op>
 void launch(const Plan& plan, const Op& op, [[maybe_unused]] at::Device device) {
