@@ -65,7 +65,6 @@ def _add_unusual(input: Any, other: Any, alpha: Any, out: Any) -> Any:
 
 def add_(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
     """`input += alpha * other`, as `Tensor.add_` computes it. Returns `input`."""
-    result: Tensor
     if not is_dynamo_compiling():
         result = C.add_(input, other, alpha)
         if result is NotImplemented:

@@ -18,14 +18,11 @@ def check_tensors(operator: str, **arguments: Any) -> None:
 
 
 def dispatch(operator: str, out: Tensor | None, **inputs: Tensor) -> Tensor:
-    result: Tensor
     if not is_dynamo_compiling():
         result = getattr(C, operator)(*inputs.values(), out)
         if result is not NotImplemented:
             return result
         check_tensors(operator, **inputs, **({} if out is None else {"out": out}))
     if out is None:
-        result = getattr(ops, operator)(*inputs.values())
-    else:
-        result = getattr(ops, operator).out(*inputs.values(), out=out)
-    return result
+        return getattr(ops, operator)(*inputs.values())
+    return getattr(ops, operator).out(*inputs.values(), out=out)

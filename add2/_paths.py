@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def source_root() -> Path:
-    """The folder that holds include/ and kernel/: in the package if installed, else the checkout."""
+    """Where include/ and kernel/ are: in the package if installed, else the checkout."""
     package = Path(__file__).resolve().parent
     return package / "_sources" if (package / "_sources").is_dir() else package.parent
 

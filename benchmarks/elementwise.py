@@ -95,7 +95,7 @@ def main() -> None:
         )
 
     x, y = new.f32(16), new.f32(16)
-    calls = {**contenders(x, y, names), "add2.add": partial(add2.add, x, y)}
+    calls: dict[str, Work] = {**contenders(x, y, names), "add2.add": partial(add2.add, x, y)}
     times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
     results.rows.append(Row("one call", "16 elements", times, goal=Goal(0.667, "add2.add")))
     results.rows.append(Row("first use", "forward and backward", first_use(device)))

@@ -1,4 +1,4 @@
-"""x + 2x for int32 arrays in host memory, transfers included: NumPy, Numba, add and streamed_add."""
+"""x + 2x for int32 host arrays, transfers included: NumPy, Numba, add and streamed_add."""
 
 import importlib.util
 import sys
@@ -15,7 +15,6 @@ from timing import race, wall_clock
 
 Array = NDArray[Any]
 Contender = Callable[[Array, Array, Array], object]  # a, b, out
-THREADS = 256
 
 
 def numba_contenders() -> dict[str, Contender]:
@@ -24,31 +23,14 @@ def numba_contenders() -> dict[str, Contender]:
         return {}
     # numba-cuda 0.30 looks up a name that NumPy 2.5 dropped.
     vars(np).setdefault("row_stack", np.vstack)
-    global cuda  # The simulator swaps this global for its own.
     from numba import cuda
 
     if not cuda.is_available():
-        print(
-            "skipping Numba: it finds no GPU (NUMBA_ENABLE_CUDASIM=1 simulates one)",
-            file=sys.stderr,
-        )
+        print("skipping Numba: no GPU (NUMBA_ENABLE_CUDASIM=1 simulates one)", file=sys.stderr)
         return {}
+    from numba_add import explicit_copies, implicit_copies
 
-    @cuda.jit  # type: ignore[untyped-decorator]
-    def kernel(a: Any, b: Any, out: Any) -> None:
-        i = cuda.grid(1)
-        if i < out.size:
-            out[i] = a[i] + b[i]
-
-    def implicit(a: Any, b: Any, out: Any) -> None:
-        kernel[-(-out.size // THREADS), THREADS](a, b, out)
-
-    def explicit(a: Array, b: Array, out: Array) -> None:
-        result = cuda.device_array_like(out)
-        implicit(cuda.to_device(a), cuda.to_device(b), result)
-        result.copy_to_host(out)
-
-    return {"Numba implicit": implicit, "Numba explicit": explicit}
+    return {"Numba implicit": implicit_copies, "Numba explicit": explicit_copies}
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 import add2
 from add2._extension import C
@@ -29,9 +30,9 @@ def ours(operator: str, operands: Operands) -> Work:
     if operator != "add_squares gradients":
         return partial(getattr(add2, operator), *operands)
     a, b, grad = operands
-    output = add2.add_squares(a.detach().requires_grad_(), b.detach().requires_grad_())
+    output: Any = add2.add_squares(a.detach().requires_grad_(), b.detach().requires_grad_())
     # The node is called as the autograd engine calls it, but on the current stream.
-    return torch.no_grad()(lambda: output.grad_fn(grad))  # type: ignore[misc]
+    return torch.no_grad()(lambda: output.grad_fn(grad))
 
 
 def eager(operator: str, operands: Operands) -> Work:
@@ -129,7 +130,7 @@ def check(name: str, result: Any, expected: Any, exact: bool) -> None:
         zip(result, expected, strict=True) if isinstance(expected, tuple) else [(result, expected)]
     )
     for got, wanted in pairs:
-        got = got if isinstance(got, Tensor) else torch.from_dlpack(got)
+        got = got if isinstance(got, Tensor) else from_dlpack(got)
         tolerance = (
             0 if exact else 8 * torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
         )

@@ -50,8 +50,9 @@ def summary(results: Results) -> str:
         parts.append(
             f"The ten above 64 MB that are furthest from the limit:\n\n{results.table(large[:10])}"
         )
+    mean = statistics.geometric_mean(row.speedup for row in rows)
     parts.append(
-        f"Geometric mean of {len(rows)} cases: {statistics.geometric_mean(row.speedup for row in rows):.2f}x torch. "
+        f"Geometric mean of {len(rows)} cases: {mean:.2f}x torch. "
         f"Below {LEAST_SPEEDUP}x torch: {slow}. "
         f"Of {len(large)} above 64 MB, under {LEAST_SHARE:.2f} of the limit: {low}."
     )

@@ -1,4 +1,4 @@
-"""One step of SGD on sum(a*a + b*b), 10^6 elements: the loop of examples/train.py and its rivals."""
+"""One step of SGD on sum(a*a + b*b), 10^6 elements: examples/train.py and its rivals."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class TutorialAdd(torch.autograd.Function):
-    """As the tutorials have it: the naive kernel, into an output made on the CPU and copied over."""
+    """As in the tutorials: the naive kernel, into an output made on the CPU and copied over."""
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -53,7 +53,12 @@ def checked_step(loss_of: Loss, device: str, graphed: bool = False) -> Work:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=capture_stream()):
             step()
-        work = lambda: (graph.replay(), optimizer)  # The graph does not keep the weights alive.  # noqa: E731
+
+        # The default argument keeps the weights alive: the graph knows only their addresses.
+        def replay(_: object = optimizer) -> None:
+            graph.replay()
+
+        work = replay
 
     expected = 0.98 * a.detach()
     work()

@@ -28,7 +28,7 @@ def make_step(size: int, device: str) -> Callable[[], Tensor]:
 
 
 def graphed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Launching a step's kernels from Python takes far longer than running them; a graph does not."""
+    """Python takes far longer to launch a step's kernels than they run. A graph does not."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # Capturing runs nothing.
         loss = step()

@@ -32,7 +32,8 @@ inline bool lists_overlap(at::TensorList tensors, at::TensorList others) {
     if (tensor.numel() > 0) written.emplace_back(tensor);
   }
   // A merge sort, because addresses come in long ascending stretches.
-  std::stable_sort(written.begin(), written.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  std::stable_sort(written.begin(), written.end(),
+                   [](auto& a, auto& b) { return a.begin < b.begin; });
   const auto touch = [](const Range& a, const Range& b) { return b.begin < a.end; };
   if (std::adjacent_find(written.begin(), written.end(), touch) != written.end()) return true;
 
@@ -56,8 +57,9 @@ class ListCall {
            const FunctorFor& functor_for)
       : op_(op), others_name_(others_name), tensors_(tensors), others_(others) {
     // Batches run in no particular order.
-    const bool may_batch = std::any_of(tensors.begin(), tensors.end(), [](auto& t) { return t.is_cuda(); }) &&
-                           !lists_overlap(tensors, others);
+    const bool may_batch =
+        std::any_of(tensors.begin(), tensors.end(), [](auto& t) { return t.is_cuda(); }) &&
+        !lists_overlap(tensors, others);
     for_each_index(tensors.size(), [&](size_t i) {
       const bool batched = may_batch && is_batchable(tensors[i], others[i]);
       if (Group* group = batched ? group_like(i) : nullptr) {
@@ -67,7 +69,9 @@ class ListCall {
         if (tensors[i].is_inference()) check_writable(op_, {"tensors", tensors[i]});
         group->indices.push_back(i);
       } else {
-        with_call(i, [&](const Call& call) { (batched ? batches_ : singles_).push_back({functor_for(call), {i}}); });
+        with_call(i, [&](const Call& call) {
+          (batched ? batches_ : singles_).push_back({functor_for(call), {i}});
+        });
       }
     });
   }
@@ -93,7 +97,8 @@ class ListCall {
 
   // Whether the pair is two stretches of one GPU's memory with their elements in the same order.
   static bool is_batchable(const at::Tensor& target, const at::Tensor& other) {
-    if (!target.is_cuda() || target.device() != other.device() || target.sizes() != other.sizes()) return false;
+    if (!target.is_cuda() || target.device() != other.device() || target.sizes() != other.sizes())
+      return false;
     return (target.is_contiguous() && other.is_contiguous()) ||
            (target.is_non_overlapping_and_dense() && target.strides() == other.strides());
   }
@@ -101,7 +106,8 @@ class ListCall {
   Group* group_like(size_t i) {
     for (Group& group : batches_) {
       const size_t first = group.indices[0];
-      if (tensors_[first].dtype() == tensors_[i].dtype() && others_[first].dtype() == others_[i].dtype() &&
+      if (tensors_[first].dtype() == tensors_[i].dtype() &&
+          others_[first].dtype() == others_[i].dtype() &&
           tensors_[first].device() == tensors_[i].device()) {
         return &group;
       }
@@ -110,7 +116,8 @@ class ListCall {
   }
 
   void run_one_by_one(const Group& group) const {
-    for (const size_t i : group.indices) with_call(i, [&](const Call& call) { call.write(group.functor); });
+    for (const size_t i : group.indices)
+      with_call(i, [&](const Call& call) { call.write(group.functor); });
   }
 
   // False if the dtypes have no batched kernel.

@@ -34,8 +34,9 @@ inline const at::Tensor* as_tensor_or_number(PyObject* object, at::Tensor& holde
   return number ? &(holder = at::native::wrapped_scalar_tensor(*number)) : nullptr;
 }
 
-// A list or tuple of plain tensors; false if it is anything else. A tuple keeps them alive while the
-// GIL is released, because counting a reference to each Tensor costs as much as all its checks do.
+// A list or tuple of plain tensors; false if it is anything else. A tuple keeps them alive while
+// the GIL is released, because counting a reference to each Tensor costs as much as all its checks
+// do.
 class TensorSequence {
  public:
   explicit TensorSequence(PyObject* object) {

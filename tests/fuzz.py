@@ -103,7 +103,7 @@ def describe(x):
 
 
 def check_case(rng, device):
-    # On the CPU alpha and numbers follow CUDA's rounding, so torch is a reference for exact ones only.
+    # On the CPU alpha and numbers follow CUDA's rounding, so only exact ones can be compared.
     inexact = [1.001, -0.3, 1e-3, 12345.678, 1000, 0.7 - 0.1j] if device == "cuda" else []
     numbers = [True, 0, 3, -2, 1.5, 2j, *inexact]
     alpha = 1 if rng.random() < 0.6 else rng.choice([True, False, 0, 2, -1, 0.5, 2j, *inexact])
@@ -131,9 +131,8 @@ def check_case(rng, device):
         )
     else:
         agree = actual == expected
-    assert agree, (
-        f"{form}: {describe(a)} + {alpha!r} * {describe(b)} into {describe(target)}:\n{actual}\n{expected}"
-    )
+    call = f"{form}: {describe(a)} + {alpha!r} * {describe(b)} into {describe(target)}"
+    assert agree, f"{call}:\n{actual}\n{expected}"
     return isinstance(expected, list)
 
 

@@ -79,7 +79,10 @@ LAYOUTS = {
     "transposed first": lambda new: (new(720, 784).T, new(784, 720)),
     "odd transposed": lambda new: (new(771, 723), new(723, 771).T),
     "channels last": lambda new: (new(12, 1024, 7, 7), new(12, 7, 7, 1024).permute(0, 3, 1, 2)),
-    "channels last first": lambda new: (new(6, 14, 14, 520).permute(0, 3, 1, 2), new(6, 520, 14, 14)),
+    "channels last first": lambda new: (
+        new(6, 14, 14, 520).permute(0, 3, 1, 2),
+        new(6, 520, 14, 14),
+    ),
     "RGB": lambda new: (new(3, 240, 250, 3).permute(0, 3, 1, 2), new(3, 3, 240, 250)),
     "reversed": lambda new: (new(9, 13, 600, 8), new(8, 600, 13, 9).permute(3, 2, 1, 0)),
     "rank 12": lambda new: (new(*[3] * 12), new(*[3] * 12).permute(*range(11, -1, -1))),

@@ -9,7 +9,10 @@ import torch
 
 import add2
 
-DTYPES = [np.dtype(code) for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]]
+DTYPES = [
+    np.dtype(code)
+    for code in ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"]
+]
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
 

@@ -304,7 +304,9 @@ def test_import_is_light_and_changes_nothing():
         import sys, torch
         table, before = torch._C._dispatch_dump("aten::add.Tensor"), set(sys.modules)
         import add2
-        assert table == torch._C._dispatch_dump("aten::add.Tensor") and not torch.cuda.is_initialized()
-        print(*(name for name in set(sys.modules) - before if name.startswith(("torch.", "setuptools", "sympy"))))
+        assert table == torch._C._dispatch_dump("aten::add.Tensor")
+        assert not torch.cuda.is_initialized()
+        heavy = ("torch.", "setuptools", "sympy")
+        print(*(name for name in set(sys.modules) - before if name.startswith(heavy)))
     """
     assert run_python(code).split() == []

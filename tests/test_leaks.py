@@ -47,7 +47,8 @@ CALLS = """
                 raise AssertionError("a call should have failed")
         gc.collect()
         watched = (a, b, out, leaf, wrong, array, number)
-        exact = [*map(sys.getrefcount, watched), a._use_count(), leaf._use_count(), torch.cuda.memory_allocated()]
+        exact = [*map(sys.getrefcount, watched), a._use_count(), leaf._use_count()]
+        exact.append(torch.cuda.memory_allocated())
         pages = int(open("/proc/self/statm").read().split()[1])
         return exact, pages * resource.getpagesize()
 

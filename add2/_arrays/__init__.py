@@ -13,13 +13,17 @@ def _is_on_device(value: Any) -> bool:
     return not isinstance(value, Tensor) and hasattr(value, "__cuda_array_interface__")
 
 
+def _is_on_host(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
 def add_arrays(input: Any, other: Any, alpha: Any, out: Any) -> Any:
     """NotImplemented if no argument is an array."""
     arguments = (input, other, out)
     if any(map(_is_on_device, arguments)):
         is_array, kind, add = _is_on_device, "a GPU array", add_device_arrays
-    elif any(isinstance(x, np.ndarray) for x in arguments):
-        is_array, kind, add = lambda x: isinstance(x, np.ndarray), "a NumPy array", add_host_arrays
+    elif any(map(_is_on_host, arguments)):
+        is_array, kind, add = _is_on_host, "a NumPy array", add_host_arrays
     else:
         return NotImplemented
 

@@ -34,9 +34,8 @@ def streamed_add(
     """
     for name, value in {"a": a, "b": b, **({} if out is None else {"out": out})}.items():
         if not isinstance(value, np.ndarray) or has_own_arithmetic(value):
-            raise TypeError(
-                f"add2.streamed_add: `{name}` must be a plain NumPy array, not {type(value).__name__}"
-            )
+            kind = type(value).__name__
+            raise TypeError(f"add2.streamed_add: `{name}` must be a plain NumPy array, not {kind}")
     if torch.device(device).type != "cuda":
         raise ValueError(f"add2.streamed_add: `device` must be a CUDA device, not {device!r}")
     if not torch.cuda.is_available():

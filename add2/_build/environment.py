@@ -50,14 +50,14 @@ def borrow_packages() -> None:
     # pip hides them with these two variables.
     hidden = ("PYTHONPATH", "PYTHONNOUSERSITE")
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
-    found = []
+    found: tuple[list[str], str] | None = None
     for python in filter(Path.is_file, _interpreters()):
         done = subprocess.run([python, "-c", _DESCRIBE], env=variables, capture_output=True, check=False)
         if done.returncode != 0:
             continue
         tag, has_torch, paths, scripts = json.loads(done.stdout.splitlines()[-1])
         if tag == sys.implementation.cache_tag and (has_torch or not found):
-            found = [paths, scripts]
+            found = paths, scripts
             if has_torch:
                 break
     if found:

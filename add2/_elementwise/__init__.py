@@ -28,10 +28,8 @@ class Elementwise:
         self._registration = Registration(formula, self._kernels.run)
 
     def __call__(self, *inputs: Tensor | float) -> Tensor:
-        result: Tensor
         if is_dynamo_compiling():
-            result = self._registration.forward_op(*self._as_tensors(inputs))
-            return result
+            return self._registration.forward_op(*self._as_tensors(inputs))
         result = C.call_user_operator(self._address, inputs)
         if result is NotImplemented:
             tensors = self._as_tensors(inputs)

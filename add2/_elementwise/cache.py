@@ -1,8 +1,8 @@
 """Keeps compiled kernels on disk.
 
 An entry is the library followed by its SHA-256, which loaders ignore. It appears by a rename, so it
-is never seen half written. There is no lock to wait for: processes that start together each compile,
-and whichever is last replaces an equal file.
+is never seen half written. There is no lock to wait for: processes that start together each
+compile, and whichever is last replaces an equal file.
 """
 
 import ctypes

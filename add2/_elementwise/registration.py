@@ -62,7 +62,7 @@ class Registration:
 
         def refuse(*_: Any) -> NoReturn:
             raise RuntimeError(
-                f"add2.elementwise: `{formula.name}` has a first derivative but no second derivative"
+                f"add2.elementwise: `{formula.name}` has a first but no second derivative"
             )
 
         torch.library.register_autograd(
@@ -114,4 +114,4 @@ def _function(name: str, *methods: Callable[..., Any]) -> Callable[..., Any]:
     names = ("forward", "setup_context", "backward", "jvp")
     members = {key: staticmethod(method) for key, method in zip(names, methods, strict=True)}
     function: Any = type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
-    return function.apply  # type: ignore[no-any-return]
+    return function.apply

@@ -74,9 +74,8 @@ class Formula:
 
     def __post_init__(self) -> None:
         if not isinstance(self.expression, str):
-            raise TypeError(
-                f"add2.elementwise: `expression` must be a str, not {type(self.expression).__name__}"
-            )
+            kind = type(self.expression).__name__
+            raise TypeError(f"add2.elementwise: `expression` must be a str, not {kind}")
         if not self.expression.strip():
             raise ValueError("add2.elementwise: `expression` is empty")
         _check_name("name", self.name)
@@ -84,7 +83,8 @@ class Formula:
             _check_name("inputs", name)
         if not 1 <= len(set(self.inputs)) == len(self.inputs) <= MAX_INPUTS:
             raise ValueError(
-                f"add2.elementwise: `inputs` must be 1 to {MAX_INPUTS} different names, not {self.inputs}"
+                f"add2.elementwise: `inputs` must be 1 to {MAX_INPUTS} different names, "
+                f"not {self.inputs}"
             )
 
     def source(self, backward: bool, common: torch.dtype, operands: list[torch.dtype]) -> str:

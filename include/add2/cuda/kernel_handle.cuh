@@ -42,12 +42,23 @@ class KernelHandle {
 
       CUlaunchAttribute dependent_launch{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
       dependent_launch.value.programmaticStreamSerializationAllowed = 1;
-      const CUlaunchConfig config{blocks, 1, 1, threads, 1, 1, shared_bytes, stream.handle, &dependent_launch,
+      const CUlaunchConfig config{blocks,
+                                  1,
+                                  1,
+                                  threads,
+                                  1,
+                                  1,
+                                  shared_bytes,
+                                  stream.handle,
+                                  &dependent_launch,
                                   known.waits.load(std::memory_order_relaxed)};
-      if (const auto call = driver_launch(); call && call(&config, function, arguments, nullptr) == CUDA_SUCCESS) return;
+      if (const auto call = driver_launch();
+          call && call(&config, function, arguments, nullptr) == CUDA_SUCCESS)
+        return;
     }
     // The runtime is slower, but gives a new thread its context, and knows what else went wrong.
-    if (const cudaError_t error = cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream.handle)) {
+    if (const cudaError_t error =
+            cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes, stream.handle)) {
       fail(error, stream.device);
     }
   }

@@ -35,7 +35,8 @@ void launch_route(const Route& route, Stream stream, bool backwards = false) {
   uint32_t shared_bytes = 0;
   if constexpr (Route::kUsesSharedMemory) shared_bytes = route.shared_bytes;
   void* arguments[] = {const_cast<Route*>(&route), &backwards};
-  handle.launch(reinterpret_cast<const void*>(kernel<Route>), route.blocks, Route::kThreads, shared_bytes, arguments, stream);
+  handle.launch(reinterpret_cast<const void*>(kernel<Route>), route.blocks, Route::kThreads,
+                shared_bytes, arguments, stream);
 }
 
 // What to hand to route(). Of a tensor too large for the cache, the kernel before this one has left

@@ -1,6 +1,6 @@
 // The narrow route: a transposition with one short side, such as channels-last against contiguous
-// with 3 channels or 7 x 7 pixels. A tile takes all of the short dimension and a stretch of the long
-// one, so every operand moves in whole packs, whatever the short extent is.
+// with 3 channels or 7 x 7 pixels. A tile takes all of the short dimension and a stretch of the
+// long one, so every operand moves in whole packs, whatever the short extent is.
 #pragma once
 
 #include "add2/cuda/tiled_layout.h"
@@ -49,8 +49,8 @@ struct Narrow {
   struct {
     char* data;
     bool interleaved;
-    int32_t row_stride;     // If planar.
-    int32_t shared_offset;  // In bytes; negative if it is laid out as the output is.
+    int32_t row_stride;               // If planar.
+    int32_t shared_offset;            // In bytes; negative if it is laid out as the output is.
     IndexMap<kTypedRank - 2> corner;  // From the number of a tile.
   } operand[Op::kOperands];
   uint32_t rows, row_packs;  // The short extent, and the long one in packs.
@@ -64,7 +64,8 @@ struct Narrow {
   static bool suits(const Plan& plan, NarrowDims dims) {
     const int64_t rows = plan.dim[dims.short_dim].size;
     return rows * tuning::kMinNarrowRowPacks <= kThreads * kPacks &&
-           rows * plan.dim[dims.long_dim].size >= kThreads * kWidth && dims.have_packs(plan, kWidth);
+           rows * plan.dim[dims.long_dim].size >= kThreads * kWidth &&
+           dims.have_packs(plan, kWidth);
   }
 
   Narrow(const Plan& plan, NarrowDims dims, const Op& functor)
@@ -142,7 +143,8 @@ struct Narrow {
       if (!places[0].inside[p]) continue;
       static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
         if (operand[k].shared_offset < 0) return;
-        state.inputs[p][k - Op::kOutputs] = read_staged<k.value>(shared, state.thread + p * kThreads);
+        state.inputs[p][k - Op::kOutputs] =
+            read_staged<k.value>(shared, state.thread + p * kThreads);
       });
       const auto outputs = apply<Sig, kWidth>(op, state.inputs[p]);
       static_for<0, Op::kOutputs>([&](auto k) {
@@ -160,7 +162,8 @@ struct Narrow {
 
   template <int K>
   ADD2_FN char* locate(uint32_t block) const {
-    return in_register(operand[K].data + operand[K].corner.offset(block) * int64_t{sizeof(Stored<K>)});
+    return in_register(operand[K].data +
+                       operand[K].corner.offset(block) * int64_t{sizeof(Stored<K>)});
   }
 
   ADD2_FN Places find(int k, const State& state) const {
@@ -171,7 +174,8 @@ struct Narrow {
       const uint32_t number = state.thread + p * kThreads;
       const uint32_t row = number >> tile_bits, pack = number & ((1u << tile_bits) - 1);
       const bool interleaved = operand[k].interleaved;
-      places.offset[p] = interleaved ? number * kWidth : row * operand[k].row_stride + pack * kWidth;
+      places.offset[p] =
+          interleaved ? number * kWidth : row * operand[k].row_stride + pack * kWidth;
       places.inside[p] = interleaved ? number < rows * length : row < rows && pack < length;
     }
     return places;
@@ -192,7 +196,8 @@ struct Narrow {
   template <int K>
   ADD2_FN Pack read_staged(const char* shared, uint32_t number) const {
     const char* tile = shared + operand[K].shared_offset;
-    if (operand[0].interleaved) return Packed<Stored<K>, kWidth>::load(tile, interleaved_slot(number));
+    if (operand[0].interleaved)
+      return Packed<Stored<K>, kWidth>::load(tile, interleaved_slot(number));
     Pack pack{};
     ADD2_UNROLL
     for (int j = 0; j < kWidth; ++j) {

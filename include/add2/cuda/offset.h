@@ -27,7 +27,9 @@ struct Offset {
   Op op;
 
   Offset(const Plan& plan, const Op& functor)
-      : span(plan, kWidth), blocks(ceil_div(span.tail - span.head, kBlockElements) + 1), op(functor) {
+      : span(plan, kWidth),
+        blocks(ceil_div(span.tail - span.head, kBlockElements) + 1),
+        op(functor) {
     for (int k = 0; k < Op::kOperands; ++k) data[k] = plan.operand[k].data;
   }
 

@@ -55,8 +55,10 @@ bool try_transposing(const Plan& plan, int k, const Op& op, Launcher& launch) {
   }
   // With an element a pack, the tiles above take every shape that has sides.
   if constexpr (Sig::kWidth > 1) {
-    for (const NarrowDims dims : {NarrowDims{0, plan.fastest_dim(k)}, NarrowDims{plan.fastest_dim(k), 0}}) {
-      if (Narrow<Op, Sig>::suits(plan, dims)) return launch_if_it_fits(Narrow<Op, Sig>(plan, dims, op));
+    for (const NarrowDims dims :
+         {NarrowDims{0, plan.fastest_dim(k)}, NarrowDims{plan.fastest_dim(k), 0}}) {
+      if (Narrow<Op, Sig>::suits(plan, dims))
+        return launch_if_it_fits(Narrow<Op, Sig>(plan, dims, op));
     }
   }
   return has_tiles && launch_if_it_fits(Tiled<Op, Sig, 1>(plan, tile, op));

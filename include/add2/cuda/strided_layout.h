@@ -48,7 +48,8 @@ struct Runs {
     while (dims < plan.rank && plan.dim[dims].stride[k] == length * plan.dim[0].stride[k]) {
       length *= plan.dim[dims++].size;
     }
-    hold_whole_packs = dims == plan.rank || (length % width == 0 && head_elements(plan, width) == 0);
+    hold_whole_packs =
+        dims == plan.rank || (length % width == 0 && head_elements(plan, width) == 0);
   }
 };
 
@@ -58,7 +59,8 @@ inline Access choose_access(const Plan& plan, int k, int width) {
   const int64_t inner = plan.dim[0].stride[k];
   bool aligned = runs.hold_whole_packs && is_aligned(plan, k, width, head_elements(plan, width));
   for (int d = runs.dims; d < plan.rank; ++d) aligned &= plan.dim[d].stride[k] % width == 0;
-  const bool few_packs_cross = runs.hold_whole_packs || runs.length >= tuning::kLongRunPacks * width;
+  const bool few_packs_cross =
+      runs.hold_whole_packs || runs.length >= tuning::kLongRunPacks * width;
 
   if (inner == 1 && aligned) return Access::Aligned;
   if (inner == 1 && few_packs_cross) return Access::Shifted;

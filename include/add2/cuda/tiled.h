@@ -40,7 +40,8 @@ struct Tiled {
 
   Tiled(const Plan& plan, const TileDims& dims, const Op& functor)
       : layout(plan, dims, ceil_log2(kThreads * kPacks * Width), kPassBits, operand),
-        blocks(layout.blocks), shared_bytes(layout.shared_bytes),
+        blocks(layout.blocks),
+        shared_bytes(layout.shared_bytes),
         op(functor) {}
 
   ADD2_FN void load(uint32_t block, uint32_t thread, char* shared, State& state) const {

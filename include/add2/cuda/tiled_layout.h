@@ -9,7 +9,8 @@
 namespace add2::cuda {
 
 constexpr int kSideRank = 3;
-constexpr uint32_t kMaxSharedBytes = 48 << 10;  // What every GPU grants a block without being asked.
+constexpr uint32_t kMaxSharedBytes = 48
+                                     << 10;  // What every GPU grants a block without being asked.
 
 // How many packs of each input a thread holds: fewer for many inputs, to spare registers.
 constexpr int tile_packs(int inputs) {

@@ -39,8 +39,9 @@ inline at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::S
     const CurrentStream current(device);
     c10::Allocator* allocator = c10::cuda::CUDACachingAllocator::get();
     constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::CUDA);
-    return strides.empty() ? at::detail::empty_generic(shape, allocator, kKeys, dtype, std::nullopt)
-                           : at::detail::empty_strided_generic(shape, strides, allocator, kKeys, dtype);
+    return strides.empty()
+               ? at::detail::empty_generic(shape, allocator, kKeys, dtype, std::nullopt)
+               : at::detail::empty_strided_generic(shape, strides, allocator, kKeys, dtype);
   }
 #endif
   return strides.empty() ? at::detail::empty_cpu(shape, dtype)

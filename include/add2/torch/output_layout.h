@@ -5,7 +5,7 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/util/strides.h>
 
-#include <numeric>
+#include <utility>
 
 #include "add2/torch/checks.h"
 
@@ -35,8 +35,8 @@ inline int compare_dims(const TensorRefs& inputs, at::IntArrayRef shape, size_t 
 }
 
 inline at::DimVector strides_in_input_order(const TensorRefs& inputs, at::IntArrayRef shape) {
-  at::DimVector fastest_first(shape.size());
-  std::iota(fastest_first.rbegin(), fastest_first.rend(), 0);
+  at::DimVector fastest_first;
+  for (size_t d = shape.size(); d-- > 0;) fastest_first.push_back(d);
   // The comparison is not transitive, so only this very insertion sort gives torch's order.
   for (int end = 1; end < int(shape.size()); ++end) {
     for (int moving = end, d = end - 1; d >= 0; --d) {
