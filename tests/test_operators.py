@@ -183,3 +183,5 @@ def test_function_wrappers(function, device):
         function.apply, operands, check_forward_ad=True, check_batched_grad=True
     )
     assert torch.autograd.gradgradcheck(function.apply, operands)
+    compiled = torch.compile(lambda *xs: function.apply(*xs), fullgraph=True, backend="aot_eager")
+    assert torch.autograd.gradcheck(compiled, operands, check_undefined_grad=False)

@@ -1,0 +1,63 @@
+"""Rewrites the tables of docs/performance.md, and the README's chart, from benchmarks/data/."""
+
+import argparse
+import re
+from pathlib import Path
+
+import sweep
+from results import Results
+
+HERE = Path(__file__).resolve().parent
+DOCS = HERE.parent / "docs"
+
+# <!-- name.json: group; group --> ... <!-- end -->. Without groups, all of them.
+SECTION = re.compile(r"(<!-- (\w+\.json)(?:: ([^>]*))? -->\n).*?(<!-- end -->)", re.DOTALL)
+
+HEADLINE_CASES = (
+    "dense",
+    "offset",
+    "fp32 + bf16",
+    "row bias",
+    "conv bias",
+    "attention mask",
+    "row slice",
+    "heads swapped",
+    "a + b.T",
+    "NCHW + NHWC",
+    "r + g * u, gate [B, 1, D]",
+)
+
+
+def fill(section: re.Match[str]) -> str:
+    start, name, groups, end = section.groups()
+    results = Results.read(HERE / "data" / name)
+    if groups:
+        results.rows = [row for row in results.rows if row.group in groups.split("; ")]
+    tables = sweep.summary(results) if name.startswith("sweep") else results.tables()
+    return f"{start}`{results.command}` on {results.heading()}\n\n{tables}\n{end}"
+
+
+def draw_chart() -> None:
+    from plot import plot
+
+    results = Results.read(HERE / "data" / "compare.json")
+    rows = {row.case: row for row in results.rows}
+    plot(results, DOCS / "layouts.png", [rows[case] for case in HEADLINE_CASES])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only fail if the page is stale")
+    page = DOCS / "performance.md"
+    old = page.read_text(encoding="utf-8")
+    new = SECTION.sub(fill, old)
+    if not parser.parse_args().check:
+        page.write_text(new, encoding="utf-8")
+        draw_chart()
+    elif new != old:
+        raise SystemExit(f"{page} is stale: run python benchmarks/report.py")
+    print(f"{page} is up to date")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Runs every GPU route, for compute-sanitizer to watch."""
+
+import os
+
+# An allocation a tensor, so that memcheck knows where each one ends.
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+
+import torch
+
+import add2
+from support import random, same_bits
+from tables import LAYOUTS, OPERATORS, operands_for
+
+PAIRS = [
+    *((dtype, dtype) for dtype in (torch.int8, torch.bfloat16, torch.float64, torch.complex128)),
+    (torch.float32, torch.bfloat16),
+    (torch.int16, torch.float16),
+]
+
+
+def operands(layout, dtypes):
+    return [
+        LAYOUTS[layout](lambda *shape, dtype=dtype: random(shape, dtype, "cuda"))[k]
+        for k, dtype in enumerate(dtypes)
+    ]
+
+
+for layout in LAYOUTS:
+    for op in OPERATORS:
+        inputs = operands_for(op, layout, torch.float32, "cuda")
+        op.check(op.function(*inputs), inputs)
+    for dtypes in PAIRS:
+        a, b = operands(layout, dtypes)
+        assert same_bits(add2.add(a, b), a + b)
+    assert same_bits(add2.add(b, 3), b + 3)
+
+for dtype in (torch.float32, torch.bfloat16):
+    sizes = [1, 7, 1024, 5003, 70_001] * 40
+    targets = [random((n + i % 3,), device="cuda")[i % 3 :] for i, n in enumerate(sizes)]
+    others = [random((n + i % 7,), dtype, "cuda")[i % 7 :] for i, n in enumerate(sizes)]
+    expected = list(map(torch.add, targets, others))
+    add2.foreach_add_(targets, others)
+    assert all(map(same_bits, targets, expected))
+
+print(f"{len(LAYOUTS)} layouts and the lists agree with torch")
