@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ def numba_contenders() -> dict[str, Contender]:
         print("skipping Numba: no GPU (NUMBA_ENABLE_CUDASIM=1 simulates one)", file=sys.stderr)
         return {}
     from numba_add import explicit_copies, implicit_copies
+
+    warnings.filterwarnings("ignore", ".*Host array used in CUDA kernel")  # That is the point.
 
     return {"Numba implicit": implicit_copies, "Numba explicit": explicit_copies}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import add2
 from results import Goal, Results, Row, argument_parser, with_progress
-from timing import Clock, race, wall_clock
+from timing import Clock, device_clock, race, wall_clock
 
 # The library, its name for the model, and the goal for bf16 inference at batch 128.
 MODELS = {
@@ -22,6 +22,8 @@ MODELS = {
     "Swin-T": ("torchvision", "swin_t", 1.03),
     "ResNet-50": ("torchvision", "resnet50", 0.99),
 }
+
+GRAPHED = "inference in a CUDA graph"
 
 Step = Callable[[nn.Module, Tensor], list[Tensor]]
 
@@ -73,11 +75,15 @@ def switched_on(clock: Clock, device: str) -> float:
 
 
 def measure(
-    model: nn.Module, step: Step, batch: int, device: str, seconds: float
+    model: nn.Module, step: Step, batch: int, device: str, seconds: float, graphed: bool
 ) -> dict[str, float]:
     images = torch.randn(batch, 3, 224, 224, device=device, dtype=next(model.parameters()).dtype)
     work = partial(step, model.train(step is train), images)
     check(work, device)
+    if graphed:  # Leaves out the host, which cannot keep a fast GPU busy with some of these.
+        with add2.enabled(device):
+            on = device_clock(work, 1)
+        return race({"on": on, "off": device_clock(work, 1)}, 5)
     clock = wall_clock(work, 2, device)
     rounds = max(3, int(seconds * 1e6 / (6 * clock())))
     return race({"on": partial(switched_on, clock, device), "off": clock}, rounds)
@@ -98,16 +104,18 @@ def main() -> None:
     for name in sorted(set(options.models) - set(names)):
         print(f"skipping {name}: {MODELS[name][0]} is not installed", file=sys.stderr)
     batches = options.batches or ([128, 8, 1] if gpu else [1])
-    steps: list[tuple[Step, int]] = [*((infer, batch) for batch in batches), (train, batches[0])]
+    runs: list[tuple[str, Step, int]] = [("inference", infer, batch) for batch in batches]
+    runs.append(("training step", train, batches[0]))
+    if gpu:
+        runs.append((GRAPHED, infer, batches[0]))
 
     results = Results.start(options.device)
     for name in with_progress(names, names):
         with torch.device(options.device):
             model = create(name).to(torch.bfloat16 if gpu else torch.float32)
-        for step, batch in steps:
+        for group, step, batch in runs:
             goal = Goal(MODELS[name][2] if (step, batch) == (infer, 128) else 0.99, "off")
-            times = measure(model, step, batch, options.device, options.seconds)
-            group = "inference" if step is infer else "training step"
+            times = measure(model, step, batch, options.device, options.seconds, group == GRAPHED)
             results.rows.append(
                 Row(group, f"{name}, batch {batch}", times, goal=goal if gpu else None)
             )

@@ -3,7 +3,21 @@
 #include "add2/cuda/launch.cuh"
 #include "add_signatures.h"
 
-template void add2::cuda::launch(const Plan&, const Add&, Stream);
+// torch has a kernel for each kind of call, and they differ in which of two NaNs they keep.
+static bool torch_keeps_nan_of_b(const add2::Plan& plan) {
+  if (plan.dtype != add2::DType::Complex128) return plan.operand[2].is_constant();
+  for (int k = 0; k < plan.operands; ++k) {
+    if (!plan.operand[k].is_constant() && plan.dim[0].stride[k] != 1) return true;
+  }
+  return plan.rank > 1;
+}
+
+template <>
+void add2::cuda::launch(const Plan& plan, const Add& add, Stream stream) {
+  Add as_torch = add;
+  as_torch.keeps_nan_of_b = torch_keeps_nan_of_b(plan);
+  route(plan, as_torch, launcher(plan, stream));
+}
 
 std::vector<int> add2::cuda::architectures() {
   std::vector<int> all{__CUDA_ARCH_LIST__};

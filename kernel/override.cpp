@@ -22,7 +22,7 @@ struct TorchCpu {
   static constexpr auto add_out = at::cpu::add_outf;
 
   // With alpha, or a number and a 16-bit tensor, torch's CPU kernel rounds differently from ours.
-  static bool rounds_as_we_do(const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
+  static bool gives_our_bits(const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
     const auto is_number = [](const Tensor& t) {
       return t.unsafeGetTensorImpl()->is_wrapped_number();
     };
@@ -36,7 +36,11 @@ struct TorchCuda {
   static constexpr auto add_ = at::cuda::add_;
   static constexpr auto add_out = at::cuda::add_outf;
 
-  static bool rounds_as_we_do(const Tensor&, const Tensor&, const at::Scalar&) { return true; }
+  // Which of two complex128 NaNs survives was up to the compiler of this very torch.
+  static bool gives_our_bits(const Tensor& input, const Tensor& other, const at::Scalar&) {
+    return !(input.is_complex() || other.is_complex()) ||
+           common_dtype({{"input", input}, {"other", other}}) != at::kComplexDouble;
+  }
 };
 #endif
 
@@ -52,7 +56,7 @@ struct Override {
   static void prepare(std::optional<AddCall>& call, const Tensor& input, const Tensor& other,
                       const at::Scalar& alpha, const Argument* out = nullptr) {
     if (!is_plain(input) || !is_plain(other) || !AddCall::has_kernel(input, other)) return;
-    if (!Torch::rounds_as_we_do(input, other, alpha)) return;
+    if (!Torch::gives_our_bits(input, other, alpha)) return;
     if (out) {
       const Tensor& target = out->tensor;
       if (!is_plain(target) || may_race(target, input) || may_race(target, other)) return;

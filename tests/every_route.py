@@ -34,6 +34,9 @@ for layout in LAYOUTS:
         assert same_bits(add2.add(a, b), a + b)
     assert same_bits(add2.add(b, 3), b + 3)
 
+a, b = random((2101, 2103), torch.float16, "cuda"), random((2103, 2101), torch.int16, "cuda").T
+assert same_bits(add2.add(a, b), a + b)  # Large enough to be walked in patches.
+
 for dtype in (torch.float32, torch.bfloat16):
     sizes = [1, 7, 1024, 5003, 70_001] * 40
     targets = [random((n + i % 3,), device="cuda")[i % 3 :] for i, n in enumerate(sizes)]

@@ -42,12 +42,9 @@ def random(shape, dtype=torch.float32, device="cpu", special=False):
 
 
 def same_bits(actual, expected):
-    """Any NaN equals any other on the CPU and in 64 bits. Where two NaNs meet, the one that survives
-    depends on the order that a compiler gave the operands, and varies among torch's own kernels."""
-    if (actual.dtype, actual.shape, actual.device) != (
-        expected.dtype,
-        expected.shape,
-        expected.device,
+    """On the CPU any NaN equals any other: torch's own loops differ in which one they keep."""
+    if any(
+        getattr(actual, name) != getattr(expected, name) for name in ("dtype", "shape", "device")
     ):
         return False
     if actual.is_complex():
@@ -56,7 +53,7 @@ def same_bits(actual, expected):
         return torch.equal(actual, expected)
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]
     equal = actual.view(bits) == expected.view(bits)
-    if actual.is_cpu or actual.itemsize == 8:
+    if actual.is_cpu:
         equal |= actual.isnan() & expected.isnan()
     return bool(equal.all())
 

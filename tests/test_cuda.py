@@ -7,7 +7,7 @@ import torch
 
 import add2
 from add2._build import toolkit
-from support import ROOT, assert_same, random, run
+from support import ROOT, assert_same, label, random, run
 from tables import LAYOUTS, each_operator, operands_for
 
 pytestmark = pytest.mark.cuda
@@ -67,6 +67,14 @@ def test_a_call_allocates_its_output_and_nothing_else():
         ), layout
 
 
+@pytest.mark.parametrize("shape", [(2048, 4096), (3, 1301, 1207), (40_000, 111), (111, 40_000)])
+def test_large_transposes_of_rare_dtypes(shape):
+    a = random(shape, torch.float16, "cuda")
+    b = random(a.mT.shape, torch.int16, "cuda").mT
+    assert_same(add2.add(a, b), a + b)
+    assert_same(add2.add(b, a), b + a)
+
+
 def test_offsets_past_32_bits_in_tiles():
     a = torch.ones(2**16, 2**15 + 64, dtype=torch.int8, device="cuda")
     b = torch.randint(100, a.T.shape, dtype=torch.int8, device="cuda").T
@@ -74,12 +82,16 @@ def test_offsets_past_32_bits_in_tiles():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_float64_nans_keep_their_payloads(layout):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=label)
+def test_64_bit_nans_keep_torchs_payloads(layout, dtype):
     def nans(*shape):
-        return (random(shape, torch.int64, "cuda") | 0x7FF0000000000001).view(torch.float64)
+        bits = random((*shape, dtype.itemsize // 8), torch.int64, "cuda") | 0x7FF0000000000001
+        return bits.view(dtype)[..., 0]
 
     a, b = LAYOUTS[layout](nans)
-    assert torch.equal(add2.add(a, b).view(torch.int64), (a + b).view(torch.int64))
+    scalar = nans().cpu()
+    for pair in ((a, b), (b, scalar), (scalar, b), (a, b.real.float())):
+        assert_same(add2.add(*pair), torch.add(*pair))
 
 
 def test_the_cpu_back_end_rounds_as_cuda_does():

@@ -10,6 +10,7 @@ ROUTES = {
     "offset",
     "scattered",
     "scattered_any_dtypes",
+    "patches",
     "tiled_packs",
     "tiled_elements",
     "narrow_interleaved",

@@ -33,11 +33,11 @@ def test_a_toolkit_of_another_major_version_gives_way_to_nvidias_wheels(tmp_path
     assert toolkit.find("99.0").home == wheel
 
 
-def test_without_a_gpu_every_architecture_is_compiled(tmp_path, monkeypatch):
+def test_without_a_gpu_a_default_list_is_compiled(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     found = toolkit.Toolkit(tmp_path, (13, 0))
     targets = {flag.rpartition("=")[2] for flag in recipe.architecture_flags(found)}
-    assert targets == {"sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "compute_90"}
+    assert targets == {"sm_80", "sm_90", "sm_100", "sm_120", "compute_90"}
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
     assert recipe.architecture_flags(found) == []

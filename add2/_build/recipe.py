@@ -24,8 +24,9 @@ ENGINE_NVCC_FLAGS = ["-O2"] if WINDOWS else ["-O2", "-Xcompiler=-fvisibility=hid
 # at::parallel_for is compiled into its caller, and is serial without this.
 OPENMP_FLAGS = {"win32": ["/openmp"], "darwin": []}.get(sys.platform, ["-fopenmp"])
 
-# Virtual architecture: the real ones assembled from it. The front end runs once for each key.
-DEFAULT_ARCHITECTURES = {75: [75], 80: [80], 90: [90, 100, 120]}
+# Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
+# which is why sm_75 is compiled only when it is present or asked for.
+DEFAULT_ARCHITECTURES = {80: [80], 90: [90, 100, 120]}
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,16 @@ ADD2_FN T rounded_product(T a, T b) {
 #endif
 }
 
+// a + b. Of two float64 NaNs a GPU keeps the one that the compiler happened to put first; this
+// keeps a. Narrower NaNs all come out alike.
+template <class T>
+ADD2_FN T ordered_sum(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, double>) return a + (a != a ? a : b);
+#endif
+  return a + b;
+}
+
 // e^x within an ulp or two, without a call or a branch, so that CPU loops over it are vectorised.
 template <class T>
 ADD2_FN T exponential(T x) {

@@ -35,13 +35,14 @@ struct Flat {
     if (start + kBlockElements <= numel) {
       process<kWidth, kPacks>(start + thread * kWidth);
     } else {
-      // The last block: whole packs while they fit, then at most an element a thread.
+      // The last block: whole packs while they fit. The elements that are left go to the last
+      // threads, which mostly have no pack, so that a small call waits for memory once.
       const uint32_t packed = numel / kWidth * kWidth;
       ADD2_NO_UNROLL
       for (uint32_t i = start + thread * kWidth; i < packed; i += kThreads * kWidth) {
         process<kWidth, 1>(i);
       }
-      if (packed + thread < numel) process<1, 1>(packed + thread);
+      if (const uint32_t i = packed + kThreads - 1 - thread; i < numel) process<1, 1>(i);
     }
   }
 

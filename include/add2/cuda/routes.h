@@ -7,6 +7,7 @@
 #include "add2/cuda/flat.h"
 #include "add2/cuda/narrow.h"
 #include "add2/cuda/offset.h"
+#include "add2/cuda/patches.h"
 #include "add2/cuda/scattered.h"
 #include "add2/cuda/strided.h"
 #include "add2/cuda/tiled.h"
@@ -69,8 +70,10 @@ void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t s
   if (const int k = plan.transposed_input(); k && plan.numel > small && !plan.has_constant()) {
     if (try_transposing<Sig>(plan, k, op, launch)) return;
   }
-  if (plan.numel > small && suits_strided(plan, Sig::kWidth)) {
-    return launch(Strided<Op, Sig>(plan, op));
+  if constexpr (Sig::kWidth > 1) {
+    if (plan.numel > small && suits_strided(plan, Sig::kWidth)) {
+      return launch(Strided<Op, Sig>(plan, op));
+    }
   }
   launch(Scattered<Op, Sig>(plan, op));
 }
@@ -103,9 +106,12 @@ struct Limits {
 template <class Common, class Signatures, class Op, class Launcher>
 void route_as(const Plan& whole, const Op& op, Launcher&& launch, Limits limits = {}) {
   for_each_piece(whole, limits.max_index, [&](const Plan& plan) {
-    if (!try_signatures(plan, op, launch, limits.small, Signatures{})) {
-      launch(Scattered<Op, AnyDTypesFor<Common>>(plan, op));
-    }
+    if (try_signatures(plan, op, launch, limits.small, Signatures{})) return;
+    const auto scatter = [&](const Plan& part) {
+      launch(Scattered<Op, AnyDTypesFor<Common>>(part, op));
+    };
+    const bool is_large = plan.numel > tuning::kPatchedFactor * limits.small;
+    is_large&& suits_patches(plan) ? for_each_patched(plan, scatter) : scatter(plan);
   });
 }
 

@@ -139,7 +139,7 @@ struct Strided {
       return packs;
     }
 
-    if (kWidth > 1 && source.access != Access::Gather) {
+    if (source.access != Access::Gather) {
       const auto offset = source.map.offsets(first);
       const bool in_one_run = !source.packs_cross_runs || are_in_one_run(source, first, offset);
       if (in_one_run && source.access == Access::Splat) {

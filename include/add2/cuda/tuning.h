@@ -12,8 +12,8 @@ constexpr int kFlatPacks = 1;
 constexpr int kUnaryThreads = 128;
 constexpr int kUnaryPacks = 2;
 
-constexpr int kOffsetThreads = 128;
-constexpr int kOffsetPacks = 2;
+constexpr int kOffsetThreads = 256;
+constexpr int kOffsetPacks = 1;
 
 constexpr int kStridedThreads = 96;
 constexpr int kStridedPacks = 4;
@@ -35,6 +35,10 @@ constexpr int kScatteredElements = 8;
 constexpr int kUntypedElements = 8;
 constexpr int64_t kScatteredStep = 4;
 constexpr int64_t kSmallElements = 1 << 19;
+
+constexpr int64_t kPatchWidth = 16;
+constexpr int64_t kPatchHeight = 256;
+constexpr int64_t kPatchedFactor = 8;
 
 constexpr int kBatchedThreads = 128;
 constexpr int kBatchedPacks = 2;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "add2/arithmetic.h"
 #include "add2/functor.h"
 
 namespace add2 {
@@ -12,6 +13,7 @@ struct Add : Functor<2> {
 
   Scalar alpha;
   bool is_plain_sum = false;  // NumPy's a + b. torch multiplies even by 1 + 0j: inf turns into NaN.
+  bool keeps_nan_of_b = false;  // Where two float64 NaNs meet on a GPU. Otherwise a's is kept.
 
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
@@ -22,11 +24,17 @@ struct Add : Functor<2> {
       using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
       return T(Wrapping(a) + Wrapping(scale) * Wrapping(b));
     } else if constexpr (kind_of<T> == Kind::Floating) {
+#ifdef __CUDA_ARCH__
+      if (sizeof(T) == 8 && keeps_nan_of_b && b != b) a = b;
+#endif
       return std::fma(scale, b, a);
     } else {
       if (is_plain_sum) return {a.re + b.re, a.im + b.im};
-      return {a.re + std::fma(scale.re, b.re, -(scale.im * b.im)),
-              a.im + std::fma(scale.re, b.im, scale.im * b.re)};
+      const T scaled{std::fma(scale.re, b.re, -(scale.im * b.im)),
+                     std::fma(scale.re, b.im, scale.im * b.re)};
+      const bool swap = sizeof(T) == 16 && keeps_nan_of_b;
+      const T first = swap ? scaled : a, second = swap ? a : scaled;
+      return {ordered_sum(first.re, second.re), ordered_sum(first.im, second.im)};
     }
   }
 

@@ -8,7 +8,7 @@ namespace add2 {
 struct AddSquares : Functor<2> {
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
-    return rounded_product(a, a) + rounded_product(b, b);
+    return ordered_sum(rounded_product(a, a), rounded_product(b, b));
   }
 };
 

@@ -11,7 +11,7 @@ struct GatedAdd : Functor<3> {
 
   template <class T>
   ADD2_FN T operator()(T residual, T gate, T update) const {
-    return residual + round_to(product, rounded_product(gate, update));
+    return ordered_sum(residual, round_to(product, rounded_product(gate, update)));
   }
 };
 
