@@ -3,13 +3,16 @@
 #include "add2/cuda/launch.cuh"
 #include "add_signatures.h"
 
-// torch has a kernel for each kind of call, and they differ in which of two NaNs they keep.
+// torch has a kernel for each kind of call, and two of them keep b's NaN where the others keep a's:
+// float64 plus a number, and strided complex128 without a cast. Read off torch 2.11 for sm_90.
 static bool torch_keeps_nan_of_b(const add2::Plan& plan) {
   if (plan.dtype != add2::DType::Complex128) return plan.operand[2].is_constant();
+  bool strided = plan.rank > 1;
   for (int k = 0; k < plan.operands; ++k) {
-    if (!plan.operand[k].is_constant() && plan.dim[0].stride[k] != 1) return true;
+    if (plan.operand[k].is_constant() || plan.operand[k].dtype != plan.dtype) return false;
+    strided |= plan.dim[0].stride[k] != 1;
   }
-  return plan.rank > 1;
+  return strided;
 }
 
 template <>

@@ -115,7 +115,7 @@ def test_jit_beside_the_installed_binary(installed):
     output = installed.python("""
         import add2, torch
         module = add2.jit.load()
-        assert module is add2.jit.load() and module._C is not add2._C
+        assert module is add2.jit.load() and module._extension.C is not add2._C
         assert module.__all__ == add2.__all__
         x = torch.zeros(2, requires_grad=True)
         add2.add(module.sigmoid(x), module.add(x, x)).sum().backward()

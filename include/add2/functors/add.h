@@ -25,7 +25,7 @@ struct Add : Functor<2> {
       return T(Wrapping(a) + Wrapping(scale) * Wrapping(b));
     } else if constexpr (kind_of<T> == Kind::Floating) {
 #ifdef __CUDA_ARCH__
-      if (sizeof(T) == 8 && keeps_nan_of_b && b != b) a = b;
+      if (const T kept = keeps_nan_of_b ? b : a; sizeof(T) == 8 && kept != kept) a = b = kept;
 #endif
       return std::fma(scale, b, a);
     } else {
