@@ -4,7 +4,9 @@ Each tries the binary first, which declines all but plain tensors and Python num
 cannot trace into it, and is shown torch's own operator, which it can fuse.
 """
 
-from typing import Any, overload
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
@@ -14,12 +16,24 @@ from torch.overrides import handle_torch_function
 
 from ._arrays import add_arrays
 from ._dispatch import check_tensors
-from ._extension import C, ops
+from ._extension import C, Unavailable, ops
 
 Number = bool | int | float | complex
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NUMPY_NUMBERS = (np.integer, np.floating, np.complex128)
 _PLAIN = (Tensor, torch.nn.Parameter, bool, int, float, complex, type(None))
+
+
+def _with_shortcut(function: Function) -> Function:
+    """Spares ordinary calls the Python function, which torch.compile still gets to see."""
+    if isinstance(C, Unavailable):
+        return function
+    has_out = "out" in (function.__kwdefaults__ or {})
+    shortcut: Any = C.Shortcut(getattr(C, function.__name__), function, has_out)
+    functools.update_wrapper(shortcut, function)
+    shortcut.__self__, shortcut._torchdynamo_inline = None, function
+    return shortcut
 
 
 def as_number(value: Any) -> Any:
@@ -38,6 +52,7 @@ def add(
 ) -> Tensor: ...
 @overload
 def add(input: Any, other: Any, *, alpha: Number = 1, out: Any = None) -> Any: ...
+@_with_shortcut
 def add(input: Any, other: Any, *, alpha: Number = 1, out: Any = None) -> Any:
     """`input + alpha * other`, as `torch.add` computes it.
 
@@ -63,6 +78,7 @@ def _add_unusual(input: Any, other: Any, alpha: Any, out: Any) -> Any:
     return C.add(input, other, alpha, out)
 
 
+@_with_shortcut
 def add_(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
     """`input += alpha * other`, as `Tensor.add_` computes it. Returns `input`."""
     if not is_dynamo_compiling():

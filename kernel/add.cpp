@@ -54,11 +54,34 @@ bool has_kernel(const Tensor& input, const Tensor& other, const at::Scalar& alph
   return may_run_kernel(input, other) && !alpha.isSymbolic() && AddCall::has_kernel(input, other);
 }
 
+// The commonest call has nothing to promote, broadcast or sort.
+bool is_simple(const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
+  return input.dtype() == other.dtype() && input.device() == other.device() && input.dim() > 0 &&
+         input.sizes() == other.sizes() && input.is_contiguous() && other.is_contiguous() &&
+         alpha.isIntegral(/*includeBool=*/false) && alpha.equal(1);
+}
+
+Tensor add_simple(const Tensor& input, const Tensor& other) {
+  check_memory("add", {"input", input});
+  check_memory("add", {"other", other});
+  Tensor result = allocate(input.sizes(), {}, input.scalar_type(), input.device());
+  add_dense(result, input, other, input.numel());
+  return result;
+}
+
 }  // namespace
+
+void add_dense(const Tensor& c, const Tensor& a, const Tensor& b, int64_t n) {
+  if (n == 0) return;
+  launch(Plan::dense(*engine_dtype(c.scalar_type()), n, c.mutable_data_ptr(), a.const_data_ptr(),
+                     b.const_data_ptr()),
+         Add{{}, Scalar(1)}, c.device());
+}
 
 Tensor add(const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
   if (!has_kernel(input, other, alpha)) return at::add(input, other, alpha);
   if (needs_grad(input, other)) return AddNode::apply(input, other, alpha, false);
+  if (is_simple(input, other, alpha)) return add_simple(input, other);
   return AddCall("add", input, other, alpha).run();
 }
 

@@ -14,13 +14,21 @@
 #include "operators/gated_add.h"
 #include "operators/sigmoid.h"
 #include "python_arguments.h"
+#include "shortcut.h"
 #include "user_operator.h"
 
 namespace add2::python {
 namespace {
 
-#define ADD2_PROFILE(name, ...) \
-  RECORD_FUNCTION("add2::" name, std::vector<c10::IValue>({__VA_ARGS__}))
+// Shows a scope in the profiler. RECORD_FUNCTION builds a large object even when none is running.
+template <class... Inputs>
+std::unique_ptr<at::RecordFunction> profile(const char* name, const Inputs&... inputs) {
+  if (C10_LIKELY(!at::hasCallbacks())) return nullptr;
+  auto record = std::make_unique<at::RecordFunction>(at::RecordScope::FUNCTION);
+  const std::vector<c10::IValue> values{c10::IValue(inputs)...};
+  if (record->isActive()) record->before(std::string("add2::") + name, &values);
+  return record;
+}
 
 PyObject* add(PyObject* const* args) {
   at::Tensor numbers[2];
@@ -34,7 +42,7 @@ PyObject* add(PyObject* const* args) {
   at::Tensor result;
   {
     const WithoutGil unlocked(*input, *other);
-    ADD2_PROFILE("add", *input, *other);
+    const auto profiled = profile("add", *input, *other);
     if (out) {
       add2::add_out(*input, *other, *alpha, *out);
     } else {
@@ -52,7 +60,7 @@ PyObject* add_(PyObject* const* args) {
   if (!input || !other || !alpha || in_torch_function_mode()) Py_RETURN_NOTIMPLEMENTED;
   {
     const WithoutGil unlocked(*input);
-    ADD2_PROFILE("add_", *input, *other);
+    const auto profiled = profile("add_", *input, *other);
     add2::add_(*input, *other, *alpha);
   }
   return Py_NewRef(args[0]);
@@ -64,7 +72,7 @@ PyObject* torch_launch_add2(PyObject* const* args) {
   if (!c || !a || !b || !n || in_torch_function_mode()) Py_RETURN_NOTIMPLEMENTED;
   {
     const WithoutGil unlocked(*c);
-    ADD2_PROFILE("torch_launch_add2", *c, *a, *b);
+    const auto profiled = profile("torch_launch_add2", *c, *a, *b);
     add2::torch_launch_add2(*c, *a, *b, n->toLong());
   }
   Py_RETURN_NONE;
@@ -82,7 +90,7 @@ PyObject* call_operator(PyObject* const* args, std::index_sequence<I...>) {
   at::Tensor result;
   {
     const WithoutGil unlocked(*inputs[I]...);
-    RECORD_FUNCTION(std::string("add2::") + Def::kName, std::vector<c10::IValue>({*inputs[I]...}));
+    const auto profiled = profile(Def::kName, *inputs[I]...);
     if (out) {
       Operator<Def>::call_out(*inputs[I]..., *out);
     } else {
@@ -103,7 +111,7 @@ PyObject* foreach_add_(PyObject* const* args) {
   if (!tensors || !others || !alpha || in_torch_function_mode()) Py_RETURN_NOTIMPLEMENTED;
   {
     const py::gil_scoped_release unlocked;
-    ADD2_PROFILE("foreach_add_");
+    const auto profiled = profile("foreach_add_");
     add2::foreach_add_(*tensors, *others, *alpha);
   }
   Py_RETURN_NONE;
@@ -117,7 +125,7 @@ PyObject* foreach_lerp_(PyObject* const* args) {
     Py_RETURN_NOTIMPLEMENTED;
   {
     const py::gil_scoped_release unlocked;
-    ADD2_PROFILE("foreach_lerp_");
+    const auto profiled = profile("foreach_lerp_");
     weight ? foreach_lerp_by_tensor_(*tensors, *ends, *weight)
            : add2::foreach_lerp_(*tensors, *ends, *number);
   }
@@ -137,7 +145,7 @@ PyObject* call_user_operator(PyObject* const* args) {
   at::Tensor result;
   {
     const WithoutGil unlocked(inputs.front(), inputs.back());
-    ADD2_PROFILE("elementwise");
+    const auto profiled = profile("elementwise");
     result = user_operator.call(inputs);
   }
   return THPVariable_Wrap(std::move(result));
@@ -182,6 +190,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       python::define_operators<SigmoidOperator, SigmoidBackwardOperator, AddSquaresOperator,
                                GatedAddOperator>(module.ptr());
 
+  module.attr("Shortcut") = py::reinterpret_steal<py::object>(python::Shortcut::new_type());
   module.def("set_override",
              [](bool cuda, bool on) { return set_override(cuda ? at::kCUDA : at::kCPU, on); });
   module.def("add_arrays", add_arrays, WithoutGil());

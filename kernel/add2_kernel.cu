@@ -34,14 +34,7 @@ void launch_add2(float* c, const float* a, const float* b, int64_t n, CUstream_s
   if (n == 0) return;
   if (!c || !a || !b) throw std::invalid_argument("launch_add2: c, a or b is null");
 
-  Plan plan(DType::Float32);
-  plan.add_output(c, plan.dtype);
-  plan.add_input(a, plan.dtype);
-  plan.add_input(b, plan.dtype);
-  plan.add_dim(n, [](int) { return 1; });
-  plan.simplify();
-
   int device = 0;
   if (const cudaError_t error = cudaGetDevice(&device)) cuda::fail(error, device);
-  cuda::launch(plan, Add{{}, Scalar(1.0f)}, {stream, device});
+  cuda::launch(Plan::dense(DType::Float32, n, c, a, b), Add{{}, Scalar(1.0f)}, {stream, device});
 }

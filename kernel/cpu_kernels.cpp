@@ -7,6 +7,25 @@
 
 namespace add2::cpu {
 
+// With the product's dtype known to the compiler, a loop does one rounding and not all three.
+template <DType Product>
+struct GatedAddAs : Functor<3> {
+  template <class T>
+  ADD2_FN T operator()(T residual, T gate, T update) const {
+    return GatedAdd{{}, Product}(residual, gate, update);
+  }
+};
+
+template <>
+void launch(const Plan& plan, const GatedAdd& op, const Context& context) {
+  switch (op.product) {
+    case DType::Float16: return launch(plan, GatedAddAs<DType::Float16>{}, context);
+    case DType::BFloat16: return launch(plan, GatedAddAs<DType::BFloat16>{}, context);
+    case DType::Float32: return launch(plan, GatedAddAs<DType::Float32>{}, context);
+    default: return launch(plan, GatedAddAs<DType::Float64>{}, context);
+  }
+}
+
 #define ADD2_INSTANTIATE(Op) template void launch(const Plan&, const Op&, const Context&);
 ADD2_INSTANTIATE(Add)
 ADD2_INSTANTIATE(Lerp)

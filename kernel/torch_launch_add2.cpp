@@ -1,6 +1,5 @@
 // The entry that the tutorials' scripts call: the first n elements of c become a + b.
 #include "add.h"
-#include "add2/functors/add.h"
 #include "add2/torch/call.h"
 
 namespace add2 {
@@ -47,15 +46,7 @@ void torch_launch_add2(const at::Tensor& c, const at::Tensor& a, const at::Tenso
   check_apart(operands[1], c, count);
   check_apart(operands[2], c, count);
   bump_version(c);
-  if (count == 0) return;
-
-  Plan plan(*engine_dtype(c.scalar_type()));
-  plan.add_output(c.mutable_data_ptr(), plan.dtype);
-  plan.add_input(a.const_data_ptr(), plan.dtype);
-  plan.add_input(b.const_data_ptr(), plan.dtype);
-  plan.add_dim(count, [](int) { return 1; });
-  plan.simplify();
-  launch(plan, Add{{}, Scalar(1)}, c.device());
+  add_dense(c, a, b, count);
 }
 
 }  // namespace add2

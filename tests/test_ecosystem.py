@@ -1,7 +1,9 @@
 """Every operator works wherever torch's own do."""
 
 import copy
+import inspect
 import pickle
+import pydoc
 import threading
 import warnings
 
@@ -310,3 +312,17 @@ def test_import_is_light_and_changes_nothing():
         print(*(name for name in set(sys.modules) - before if name.startswith(heavy)))
     """
     assert run_python(code).split() == []
+
+
+@pytest.mark.parametrize("function", [add2.add, add2.add_], ids=["add", "add_"])
+def test_the_shortcuts_pass_for_functions(function):
+    assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
+    assert list(inspect.signature(function).parameters)[:3] == ["input", "other", "alpha"]
+    assert "alpha * other" in pydoc.render_doc(function)
+    for form in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        assert form(torch.ones(1), torch.ones(1), alpha=2) == 3
+        assert form(other=torch.ones(1), input=torch.ones(1)) == 2
+    with pytest.raises(TypeError, match="beta"):
+        function(torch.ones(1), 1, beta=2)
+    with pytest.raises(TypeError, match="positional"):
+        function(torch.ones(1), 1, 2)

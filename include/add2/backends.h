@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "add2/cpu/tuning.h"
 #include "add2/plan.h"
 
 struct CUstream_st;
@@ -19,12 +20,20 @@ struct Context {
   Isa isa;
   // Covers [0, count) with calls of `task`, giving no thread fewer than `grain` items.
   void (*parallel_for)(int64_t count, int64_t grain, Task task, const void* state);
+  int64_t cached_bytes = tuning::kCachedBytes;  // Tests lower it, to stream small operands.
 };
 
-// Applies a functor to `n` elements of dense operands, all of one dtype.
-using Loop = void (*)(const void* op, char* const* data, int64_t n);
+constexpr int kLoopStep = 64;  // Elements that a loop takes at once: whole cache lines of any type.
 
-// That dtype is the common one, unless it would round a constant.
+struct LoopMode {
+  bool streams = false;   // The first output bypasses the cache. See cpu/streaming.h.
+  uint32_t repeated = 0;  // Bit k: operand k is kLoopStep copies of one value, used at every step.
+};
+
+// Applies a functor to `n` elements of dense operands.
+using Loop = void (*)(const void* op, char* const* data, int64_t n, LoopMode mode);
+
+// The dtype that a loop works in is the common one, unless it would round a constant.
 inline DType loop_dtype(const Plan& plan) {
   const bool is_narrow = plan.dtype == DType::Float16 || plan.dtype == DType::BFloat16;
   return is_narrow && plan.has_constant() ? DType::Float32 : plan.dtype;

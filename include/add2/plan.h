@@ -35,6 +35,16 @@ struct Plan {
 
   explicit Plan(DType common) : dtype(common) {}
 
+  // `n` consecutive elements of each operand, all of one dtype.
+  template <class... Inputs>
+  static Plan dense(DType dtype, int64_t n, void* output, const Inputs*... inputs) {
+    Plan plan(dtype);
+    plan.add_output(output, dtype);
+    (plan.add_input(inputs, dtype), ...);
+    plan.push_dim(plan.numel = n, [](int) { return 1; });
+    return plan;
+  }
+
   void add_output(void* data, DType stored) {
     add_input(data, stored);
     ++outputs;

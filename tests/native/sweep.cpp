@@ -147,12 +147,14 @@ bool agrees(const Op& op, DType common, Random& random) {
 
   const bool has_avx2 = __builtin_cpu_supports("avx2");
   const auto isa = cpu::Isa(random.below(1 + has_avx2 + !!__builtin_cpu_supports("avx512vl")));
+  const int64_t cached_bytes = random.chance(2) ? 0 : cpu::tuning::kCachedBytes;
   const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex, 0};
   if (cuda::suits_patches(plan) && plan.operand[0].dtype != common && common != DType::Float32) {
     ++taken["patches"];
   }
-  const bool on_cpu =
-      expected == sample.outcome([&] { cpu::launch(plan, op, {isa, in_two_halves}); });
+  const bool on_cpu = expected == sample.outcome([&] {
+    cpu::launch(plan, op, {isa, in_two_halves, cached_bytes});
+  });
   const bool on_gpu =
       expected == sample.outcome([&] { cuda::route(plan, op, Emulator{}, limits); });
   if (!on_cpu || !on_gpu) {

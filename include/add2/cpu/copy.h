@@ -67,8 +67,10 @@ __attribute__((flatten)) void transpose(View to, View from, int64_t cols, int64_
     // Each column is too short for the hardware to start fetching ahead on its own.
     const int64_t ahead = col + tuning::kPrefetchColumns;
     for (int64_t next = ahead; next < std::min(ahead + kLines, cols); ++next) {
-      for (int64_t row = 0; row < rows; row += 64 / Size)
+      for (int64_t row = 0; row < rows; row += 64 / Size) {
         __builtin_prefetch(from.at<Size>(next, row), 0, 2);
+      }
+      __builtin_prefetch(from.at<Size>(next, rows - 1), 0, 2);
     }
     // The last square of each side overlaps the one before it.
     const int64_t x = std::min(col, cols - kLines);

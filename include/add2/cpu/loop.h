@@ -2,58 +2,125 @@
 #pragma once
 
 #include <stdexcept>
+#include <tuple>
 
 #include "add2/cpu/isa.h"
+#include "add2/cpu/streaming.h"
 #include "add2/functor.h"
 
 namespace add2::cpu {
 
-template <class Op, class T>
+// The arithmetic is in Compute<T>. `Stored` has each operand's type, or is empty if all are T.
+template <class Op, class T, class... Stored>
 struct DenseLoop {
+  template <int K>
+  using Type = std::tuple_element_t<sizeof...(Stored) ? K : 0, std::tuple<Stored..., T>>;
+
   template <Isa isa>
-  static ADD2_FN void run(const void* functor, char* const* data, int64_t n) {
+  static ADD2_FN void run(const void* functor, char* const* data, int64_t n, LoopMode mode) {
     // Local copies, which the compiler knows that no store can change.
     const Op op = *static_cast<const Op*>(functor);
-    Array<T*, Op::kOperands> operand;
-    static_for<0, Op::kOperands>([&](auto k) { operand[k] = reinterpret_cast<T*>(data[k]); });
+    Array<char*, Op::kOperands> operand;
+    static_for<0, Op::kOperands>([&](auto k) { operand[k] = data[k]; });
+    const auto from = [&](int64_t first) {
+      return [&, first](auto k) {
+        return reinterpret_cast<Type<k.value>*>(operand[k]) + (mode.repeated >> k & 1 ? 0 : first);
+      };
+    };
 
-    int64_t done = 0;
-    if constexpr (std::is_same_v<T, Half> && HalfLanes<isa>::kCount > 0) {
-      using Lanes = HalfLanes<isa>;
-      for (; done + Lanes::kCount <= n; done += Lanes::kCount) {
-        float lanes[Op::kOperands][Lanes::kCount];
-        Array<float*, Op::kOperands> wide;
-        static_for<0, Op::kOperands>([&](auto k) { wide[k] = lanes[k]; });
-        static_for<Op::kOutputs, Op::kOperands>(
-            [&](auto k) { Lanes::widen(wide[k], operand[k] + done); });
-        apply(op, wide, 0, Lanes::kCount);
-        static_for<0, Op::kOutputs>([&](auto k) { Lanes::narrow(operand[k] + done, wide[k]); });
-      }
+    // Whole steps cover [head, tail). Streamed ones must start on a cache line.
+    const uintptr_t to_line = -reinterpret_cast<uintptr_t>(data[0]) % kLineBytes;
+    const bool streams = mode.streams && to_line % sizeof(Type<0>) == 0;
+    const int64_t head = streams ? std::min<int64_t>(to_line / sizeof(Type<0>), n) : 0;
+    const int64_t tail = n - (n - head) % kLoopStep;
+    for (int64_t done = head; done < tail; done += kLoopStep) {
+      step<HalfLanes<isa>>(op, streams, from(done));
     }
-    apply(op, operand, done, n);
+    // The head, then the tail, through one copy of the code.
+    for (int64_t begin = 0, end = head; begin < n; begin = end < n ? tail : n, end = n) {
+      apply(op, end - begin, from(begin));
+    }
   }
 
  private:
-  template <class Stored>
-  static ADD2_FN void apply(const Op& op, const Array<Stored*, Op::kOperands>& operand,
-                            int64_t begin, int64_t end) {
+  template <class Lanes, int K>
+  static constexpr bool kThroughLanes = std::is_same_v<Type<K>, Half> && Lanes::kCount > 0;
+
+  template <class Lanes, class Arrays>
+  static ADD2_FN void step(const Op& op, bool streams, const Arrays& in_memory) {
+    alignas(kLineBytes) Type<0> to_stream[kLoopStep];
+    const auto array = [&](auto k) {
+      if constexpr (k.value == 0) {
+        return streams ? to_stream : in_memory(k);
+      } else {
+        return in_memory(k);
+      }
+    };
+    alignas(kLineBytes) float lanes[Op::kOperands][kLoopStep];
+    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
+      if constexpr (kThroughLanes<Lanes, k.value>) {
+        for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::widen(lanes[k] + i, array(k) + i);
+      }
+    });
+    apply(op, kLoopStep, [&](auto k) {
+      if constexpr (kThroughLanes<Lanes, k.value>) {
+        return +lanes[k];
+      } else {
+        return array(k);
+      }
+    });
+    static_for<0, Op::kOutputs>([&](auto k) {
+      if constexpr (kThroughLanes<Lanes, k.value>) {
+        for (int i = 0; i < kLoopStep; i += Lanes::kCount)
+          Lanes::narrow(array(k) + i, lanes[k] + i);
+      }
+    });
+    if (streams) stream(in_memory(std::integral_constant<int, 0>{}), to_stream, sizeof to_stream);
+  }
+
+  // `array(k)` points to operand k.
+  template <class Arrays>
+  static ADD2_FN void apply(const Op& op, int64_t n, const Arrays& array) {
     ADD2_INDEPENDENT
-    for (int64_t i = begin; i < end; ++i) {
+    for (int64_t i = 0; i < n; ++i) {
       Array<Compute<T>, Op::kInputs> arguments;
       static_for<Op::kOutputs, Op::kOperands>(
-          [&](auto k) { arguments[k - Op::kOutputs] = cast<Compute<T>>(operand[k][i]); });
+          [&](auto k) { arguments[k - Op::kOutputs] = cast<Compute<T>>(array(k)[i]); });
       const auto results = evaluate(op, arguments);
-      static_for<0, Op::kOutputs>([&](auto k) { operand[k][i] = cast<Stored>(results[k]); });
+      static_for<0, Op::kOutputs>([&](auto k) {
+        array(k)[i] = cast<std::remove_pointer_t<decltype(array(k))>>(results[k]);
+      });
     }
   }
 };
+
+// A loop that reads float32 and 16-bit operands as they are stored; null for other dtypes. Casting
+// through a buffer would leave memory idle in between, and takes half as long again.
+template <class Op>
+Loop mixed_precision_loop(const Plan& plan, Isa isa) {
+  Loop loop = nullptr;
+  const auto offer = [&](auto... stored) {
+    int k = 0;
+    if (((plan.operand[k++].dtype == dtype_of<decltype(stored)>) && ...)) {
+      loop = version<Loop, DenseLoop<Op, float, decltype(stored)...>, Isa::Avx2>(isa);
+    }
+  };
+  const auto offer_with = [&](auto low, auto other_low) {
+    offer(0.f, 0.f, low), offer(0.f, low, 0.f), offer(low, low, 0.f), offer(0.f, low, other_low);
+  };
+  if (plan.dtype == DType::Float32 && !plan.has_constant()) {
+    offer_with(Half{}, BFloat16{}), offer_with(BFloat16{}, Half{});
+  }
+  return loop;
+}
 
 template <class Op>
 Loop loop_for(DType dtype, Isa isa) {
   Loop loop = nullptr;
   visit(dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    if constexpr (Op::template kSupports<T>) loop = version<Loop, DenseLoop<Op, T>>(isa);
+    constexpr Isa kWidest = Op::kIsCheap && sizeof(T) >= 4 ? Isa::Avx2 : Isa::Avx512;
+    if constexpr (Op::template kSupports<T>) loop = version<Loop, DenseLoop<Op, T>, kWidest>(isa);
   });
   if (!loop) throw std::invalid_argument("add2: this operator has no kernel for that dtype");
   return loop;

@@ -4,19 +4,24 @@
 
 #include "add2/cpu/convert.h"
 #include "add2/cpu/copy.h"
+#include "add2/cpu/streaming.h"
 
 namespace add2::cpu {
 
+// What a loop takes its operands as: all in loop_dtype(plan), or each as it is stored.
+enum class Takes { OneDType, Stored };
+
 class Walk {
  public:
-  Walk(const Plan& plan, Loop loop, const void* op, Isa isa)
+  Walk(const Plan& plan, Loop loop, Takes takes, const void* op, const Context& context)
       : plan_(plan), loop_(loop), op_(op), size_(size_of(loop_dtype(plan))) {
     const int transposed = plan.transposed_input();
     y_ = transposed ? plan.fastest_dim(transposed) : 1;
     width_ = plan.dim[0].size;
     height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
-    for (int k = 0; k < plan.operands; ++k) describe(k, isa);
+    for (int k = 0; k < plan.operands; ++k) describe(k, takes, context.isa);
     shape_blocks(transposed != 0);
+    mode_.streams = !source_[0].staged && should_stream(plan, context.cached_bytes);
   }
 
   int64_t blocks() const { return across_ * down_ * (plan_.numel / (width_ * height_)); }
@@ -29,12 +34,14 @@ class Walk {
       if (source_[k].staged) buffers.staged[k] = {buffers.take(), nullptr, 0, 0};
     }
     for (int64_t block = begin; block < end; ++block) run_block(block, buffers);
+    if (mode_.streams) finish_streaming();
   }
 
  private:
   struct Source {
     int size;
     int64_t col_stride, row_stride;
+    int loop_size;  // Of an element as the loop sees it.
     bool staged;
     Converter convert[2];  // In order, through the common dtype; null steps are skipped.
   };
@@ -56,11 +63,14 @@ class Walk {
     char* take() { return std::exchange(next, next + bytes); }
   };
 
-  void describe(int k, Isa isa) {
+  void describe(int k, Takes takes, Isa isa) {
     Source& source = source_[k];
     const DType stored = plan_.operand[k].dtype, working = loop_dtype(plan_);
     source = {size_of(stored), plan_.dim[0].stride[k], height_ > 1 ? plan_.dim[y_].stride[k] : 0};
-    if (k < plan_.outputs) {
+    source.loop_size = takes == Takes::Stored ? source.size : size_;
+    if (takes == Takes::Stored) {
+      source.convert[0] = source.convert[1] = nullptr;
+    } else if (k < plan_.outputs) {
       source.convert[0] = converter(plan_.dtype, working, isa);
       source.convert[1] = converter(stored, plan_.dtype, isa);
     } else {
@@ -71,21 +81,25 @@ class Walk {
     const bool long_rows = height_ == 1 || width_ * size_ >= tuning::kLongRowBytes;
     source.staged =
         converts(source) || source.col_stride != 1 || !(long_rows || source.row_stride == width_);
+    const bool repeats = k >= plan_.outputs && source.col_stride == 0;
+    if (repeats && width_ >= tuning::kRepeatedRowElements) mode_.repeated |= 1u << k;
   }
 
   void shape_blocks(bool transposed) {
-    int staged = 0, largest = std::max(size_, size_of(plan_.dtype));
+    int staged = 0, repeated = 0, largest = std::max(size_, size_of(plan_.dtype));
     for (int k = 0; k < plan_.operands; ++k) {
       staged += source_[k].staged;
+      repeated += is_repeated(k);
       largest = std::max(largest, source_[k].size);
     }
     buffer_bytes_ = tuning::kStagingBytes >> ceil_log2(staged + 2);
-    const int64_t elements = staged == 0  ? tuning::kGrainElements
+    const int64_t elements = staged == repeated ? tuning::kGrainElements
                              : transposed ? buffer_bytes_ / largest
                                           : std::min(buffer_bytes_, tuning::kBlockBytes) / largest;
     const int64_t tile_cols = std::max(tuning::kTileRowBytes / largest, elements / height_);
     cols_ = std::min({width_, elements, transposed ? tile_cols : elements});
     rows_ = std::min(height_, elements / cols_);
+    if (repeated) rows_ = std::min(rows_, buffer_bytes_ / largest / kLoopStep);
     if (transposed && rows_ < height_ && rows_ > 16) rows_ -= rows_ % 16;  // Whole squares.
     across_ = ceil_div(width_, cols_);
     down_ = ceil_div(height_, rows_);
@@ -113,14 +127,14 @@ class Walk {
       const Source& source = source_[k];
       origin[k] = plan_.operand[k].data + offset[k] * source.size;
       data[k] = source.staged ? buffers.staged[k].buffer : origin[k];
-      pitch[k] = source.staged ? cols : source.row_stride;
-      one_run &= pitch[k] == cols;
-      if (source.staged && k >= plan_.outputs) load(k, origin[k], cols, rows, buffers);
+      pitch[k] = is_repeated(k) ? kLoopStep : source.staged ? cols : source.row_stride;
+      one_run &= pitch[k] == cols && !is_repeated(k);
+      if (source.staged && k >= plan_.outputs) load(k, origin[k], pitch[k], rows, buffers);
     }
-    loop_(op_, data, one_run ? cols * rows : cols);
+    loop_(op_, data, one_run ? cols * rows : cols, mode_);
     for (int64_t done = 1; !one_run && done < rows; ++done) {
-      for (int k = 0; k < plan_.operands; ++k) data[k] += pitch[k] * size_;
-      loop_(op_, data, cols);
+      for (int k = 0; k < plan_.operands; ++k) data[k] += pitch[k] * source_[k].loop_size;
+      loop_(op_, data, cols, mode_);
     }
     for (int k = 0; k < plan_.outputs; ++k) {
       if (source_[k].staged) store(k, origin[k], cols, rows, buffers);
@@ -169,6 +183,8 @@ class Walk {
     if (second) second(to, first ? scratch : from, n);
   }
 
+  bool is_repeated(int k) const { return mode_.repeated >> k & 1; }
+
   static bool converts(const Source& source) { return source.convert[0] || source.convert[1]; }
 
   static bool is_dense(const Source& source, int64_t cols, int64_t rows) {
@@ -184,11 +200,12 @@ class Walk {
   int64_t cols_, rows_;     // The shape of a whole block.
   int64_t across_, down_;   // How many blocks that makes.
   int64_t buffer_bytes_;
+  LoopMode mode_;
   Source source_[kMaxOperands];
 };
 
-// `loop` must be for loop_dtype(plan).
-inline void walk(const Plan& plan, Loop loop, const void* op, const Context& context) {
+inline void walk(const Plan& plan, Loop loop, const void* op, const Context& context,
+                 Takes takes = Takes::OneDType) {
   // A small dense call costs less than working out blocks for it would.
   char* data[kMaxOperands];
   bool direct = plan.rank == 1 && plan.numel <= tuning::kGrainElements;
@@ -196,9 +213,9 @@ inline void walk(const Plan& plan, Loop loop, const void* op, const Context& con
     data[k] = plan.operand[k].data;
     direct &= plan.operand[k].dtype == plan.dtype && plan.dim[0].stride[k] == 1 && data[k];
   }
-  if (direct) return loop(op, data, plan.numel);
+  if (direct) return loop(op, data, plan.numel, {});
 
-  const Walk blocked(plan, loop, op, context.isa);
+  const Walk blocked(plan, loop, takes, op, context);
   context.parallel_for(
       blocked.blocks(), ceil_div(tuning::kGrainElements, blocked.block_elements()),
       [](const void* state, int64_t begin, int64_t end) {

@@ -9,7 +9,7 @@ namespace add2 {
 struct Add : Functor<2> {
   template <class T>
   static constexpr bool kSupports = true;
-  static constexpr bool kHasWordForm = true;
+  static constexpr bool kIsCheap = true, kHasWordForm = true;
 
   Scalar alpha;
   bool is_plain_sum = false;  // NumPy's a + b. torch multiplies even by 1 + 0j: inf turns into NaN.

@@ -6,6 +6,8 @@ namespace add2 {
 
 // torch.lerp's formula, which is exact at both ends.
 struct Lerp : Functor<2> {
+  static constexpr bool kIsCheap = true;
+
   Scalar weight;
   const double* stored_weight;  // Used instead if not null: a CUDA graph reads it at each replay.
 

@@ -11,7 +11,7 @@
 
 namespace add2 {
 
-inline std::optional<DType> engine_dtype(at::ScalarType type) {
+C10_ALWAYS_INLINE std::optional<DType> engine_dtype(at::ScalarType type) {
   switch (type) {
     case at::kBool: return DType::Bool;
     case at::kByte: return DType::UInt8;
