@@ -46,22 +46,23 @@ class Contest:
         return Row(self.group, self.case, microseconds, nbytes, self.goal)
 
 
-def _check_all(contenders: dict[str, Work], exact: bool = True) -> int:
+def _check_all(
+    contenders: dict[str, Work], exact: bool = True, operands: peers.Operands = ()
+) -> int:
     """Returns the size of the result."""
     expected = contenders["torch"]()
     results = expected if isinstance(expected, tuple) else (expected,)
     expected = tuple(x.clone() for x in results) if results is expected else results[0].clone()
     for name, work in contenders.items():
-        peers.check(name, work(), expected, exact and name == "add2")
+        peers.check(name, work(), expected, exact and name == "add2", operands)
     return sum(x.nbytes for x in results)
 
 
 def throughput(case: Case, setting: Setting) -> Timed:
     operands = case.operands(Maker(setting.device))
     contenders = setting.contenders(case.operator, operands)
-    nbytes = _check_all(contenders, exact="sigmoid" not in case.operator) + sum(
-        x.nbytes for x in operands
-    )
+    nbytes = _check_all(contenders, "sigmoid" not in case.operator, operands)
+    nbytes += sum(x.nbytes for x in operands)
     if setting.device == "cuda":
         return race({name: device_clock(work, 5) for name, work in contenders.items()}, 7), nbytes
     return race({name: wall_clock(work, 2, "cpu") for name, work in contenders.items()}, 15), nbytes

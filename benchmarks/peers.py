@@ -124,17 +124,14 @@ def available(names: list[str], device: str) -> list[str]:
     return found
 
 
-def check(name: str, result: Any, expected: Any, exact: bool) -> None:
-    """Before anything is timed. Peers that fuse may round differently, so only add2 is exact."""
-    pairs = (
-        zip(result, expected, strict=True) if isinstance(expected, tuple) else [(result, expected)]
-    )
-    for got, wanted in pairs:
+def check(name: str, result: Any, expected: Any, exact: bool, operands: Operands = ()) -> None:
+    """Before anything is timed. A peer that fuses may skip a rounding to the operands' dtypes."""
+    if not isinstance(expected, tuple):
+        result, expected = (result,), (expected,)
+    for got, wanted in zip(result, expected, strict=True):
         got = got if isinstance(got, Tensor) else from_dlpack(got)
-        tolerance = (
-            0 if exact else 8 * torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
-        )
-        if got.dtype != wanted.dtype or not (
-            torch.equal(got, wanted) or torch.allclose(got, wanted, tolerance, tolerance)
-        ):
+        steps = [torch.finfo(x.dtype).eps for x in (wanted, *operands) if x.is_floating_point()]
+        tolerance = 0 if exact else 8 * max(steps, default=0)
+        is_close = torch.equal(got, wanted) or torch.allclose(got, wanted, tolerance, tolerance)
+        if got.dtype != wanted.dtype or not is_close:
             raise SystemExit(f"{name} gave a wrong result")

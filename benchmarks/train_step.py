@@ -1,6 +1,7 @@
 """One step of SGD on sum(a*a + b*b), 10^6 elements: examples/train.py and its rivals."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from results import Goal, Results, Row, argument_parser
 from timing import Work, capture_stream, race, wall_clock
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+MakeStep = Callable[[Tensor, Tensor], Work]
+
+RATE = 0.01
 
 
 class TutorialAdd(torch.autograd.Function):
@@ -32,19 +36,33 @@ def eager_loss(a: Tensor, b: Tensor) -> Tensor:
     return (a * a + b * b).sum()
 
 
-def fused_loss(a: Tensor, b: Tensor) -> Tensor:
-    return add2.add_squares(a, b).sum()
+def tutorial_loss(a: Tensor, b: Tensor) -> Tensor:
+    return TutorialAdd.apply(a * a, b * b).sum()
 
 
-def checked_step(loss_of: Loss, device: str, graphed: bool = False) -> Work:
-    a, b = (torch.randn(10**6, device=device, requires_grad=True) for _ in range(2))
-    optimizer = torch.optim.SGD([a, b], lr=0.01)
+def our_step(a: Tensor, b: Tensor) -> Work:
+    def step() -> None:
+        gradients = torch.autograd.grad(add2.add_squares(a, b).sum(), (a, b))
+        with torch.no_grad():
+            add2.foreach_add_((a, b), gradients, alpha=-RATE)
+
+    return step
+
+
+def torch_step(loss_of: Loss, a: Tensor, b: Tensor) -> Work:
+    optimizer = torch.optim.SGD([a, b], lr=RATE)
 
     def step() -> None:
         optimizer.zero_grad()
         loss_of(a, b).backward()
         optimizer.step()
 
+    return step
+
+
+def checked(make_step: MakeStep, device: str, graphed: bool) -> Work:
+    a, b = (torch.randn(10**6, device=device, requires_grad=True) for _ in range(2))
+    step = make_step(a, b)
     work: Work = step
     if graphed:
         torch.cuda.synchronize()
@@ -55,7 +73,7 @@ def checked_step(loss_of: Loss, device: str, graphed: bool = False) -> Work:
             step()
 
         # The default argument keeps the weights alive: the graph knows only their addresses.
-        def replay(_: object = optimizer) -> None:
+        def replay(_: object = step) -> None:
             graph.replay()
 
         work = replay
@@ -71,25 +89,19 @@ def main() -> None:
     device = options.device
     results = Results.start(device)
 
-    def time(case: str, steps: dict[str, Work], goal: Goal | None = None) -> None:
+    def time(case: str, graphed: bool, rivals: dict[str, Loss], goal: Goal | None = None) -> None:
+        makers: dict[str, MakeStep] = {"add2": our_step}
+        makers |= {name: partial(torch_step, loss) for name, loss in rivals.items()}
+        steps = {name: checked(make, device, graphed) for name, make in makers.items()}
         times = race({name: wall_clock(step, 50, device) for name, step in steps.items()}, 9)
         results.rows.append(Row("SGD step", case, times, goal=goal))
 
-    steps = {"add2": checked_step(fused_loss, device), "eager": checked_step(eager_loss, device)}
     if device == "cuda":
-        steps["tutorial"] = checked_step(lambda a, b: TutorialAdd.apply(a * a, b * b).sum(), device)
-    time("a Python loop", steps)
-    if device == "cuda":
-        losses: dict[str, Loss] = {
-            "add2": fused_loss,
-            "eager": eager_loss,
-            "compile": torch.compile(eager_loss),
-        }
-        time(
-            "a CUDA graph",
-            {name: checked_step(loss, device, True) for name, loss in losses.items()},
-            Goal(1, "compile"),
-        )
+        time("a Python loop", False, {"eager": eager_loss, "tutorial": tutorial_loss})
+        compiled = torch.compile(eager_loss)
+        time("a CUDA graph", True, {"eager": eager_loss, "compile": compiled}, Goal(1, "compile"))
+    else:
+        time("a Python loop", False, {"eager": eager_loss})
     results.finish(options.json)
 
 

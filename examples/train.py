@@ -9,19 +9,19 @@ from torch import Tensor
 
 import add2
 
+RATE = 0.01
 REPORT_EVERY = 100  # Reading the loss waits for the GPU.
 
 
 def make_step(size: int, device: str) -> Callable[[], Tensor]:
     """A function that takes one step, and returns the loss from before it."""
     a, b = (torch.randn(size, device=device, requires_grad=True) for _ in range(2))
-    optimizer = torch.optim.SGD([a, b], lr=0.01)
 
     def step() -> Tensor:
-        optimizer.zero_grad()
         loss = add2.add_squares(a, b).sum()
-        loss.backward()
-        optimizer.step()
+        gradients = torch.autograd.grad(loss, (a, b))
+        with torch.no_grad():
+            add2.foreach_add_((a, b), gradients, alpha=-RATE)  # What torch.optim.SGD does.
         return loss.detach()
 
     return graphed(step) if device == "cuda" else step

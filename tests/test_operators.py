@@ -37,6 +37,9 @@ def test_mixed_precision(op, layout, device):
             [low, low, torch.float64],
         ):
             operands = [operands_for(op, layout, dtypes[i], device)[i] for i in range(op.arity)]
+            if operands[-1].dtype == torch.float64:
+                # Of two unlike NaNs, torch's product keeps one or the other by their position.
+                operands[-1].masked_fill_(operands[-1].isnan(), 1)
             op.check(op.function(*operands), operands)
 
 
