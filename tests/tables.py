@@ -53,6 +53,7 @@ OPERATORS = [
 each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
 # Most hold more than 2^19 elements, below which a GPU takes one route for all but dense operands.
+# The large ones hold more than 2^22, from where it gathers into packs.
 LAYOUTS = {
     "dense": lambda new: (new(600_001), new(600_001)),
     "small": lambda new: (new(7, 5), new(5, 7).T),
@@ -63,6 +64,7 @@ LAYOUTS = {
     "0-dim operand": lambda new: (new(600_001), new()),
     "row": lambda new: (new(600, 1024), new(1024)),
     "odd row": lambda new: (new(120, 5027), new(5027)),
+    "large row of 3": lambda new: (new(1_400_000, 3), new(3)),
     "row of 3": lambda new: (new(200_000, 3), new(3)),
     "column": lambda new: (new(600, 1024), new(600, 1)),
     "odd column": lambda new: (new(120, 5027), new(120, 1)),
@@ -73,6 +75,7 @@ LAYOUTS = {
     "halves": lambda new: new(600, 2048).chunk(2, -1),
     "odd slices": lambda new: (new(600, 1031)[:, 2:1003], new(600, 1002)[:, 1:]),
     "step 2": lambda new: (new(600_000), new(1_200_000)[::2]),
+    "large step 2": lambda new: (new(4_200_001), new(8_400_002)[::2]),
     "step 5": lambda new: (new(530_000), new(530_000, 5)[:, 1]),
     "heads swapped": lambda new: (new(3, 200, 16, 64), new(3, 16, 200, 64).transpose(1, 2)),
     "transposed": lambda new: (new(784, 720), new(720, 784).T),

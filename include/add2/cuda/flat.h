@@ -1,6 +1,7 @@
-// The flat route: every operand dense and aligned. A thread loads a pack of each and stores one.
+// The flat route: every operand dense and aligned. A thread loads all its packs, then stores.
 #pragma once
 
+#include "add2/cuda/index_map.h"
 #include "add2/cuda/signature.h"
 #include "add2/cuda/tuning.h"
 
@@ -13,12 +14,39 @@ inline bool is_flat(const Plan& plan, int width) {
   return plan.rank == 1;
 }
 
+// One thread's packs of dense operands, a block's worth apart, from element `first` on. Those past
+// `end` are moved to the last one, so that loads need no guard.
+template <class Sig, int Width, int Packs = 1, int Threads = 0, bool Shifted = false, class Op>
+ADD2_FN void process_dense(const Op& op, char* const* data, uint32_t first, uint32_t end) {
+  Array<Pack, Op::kInputs> inputs[Packs];
+  ADD2_UNROLL
+  for (int p = 0; p < Packs; ++p) {
+    const uint32_t at = at_most(first + p * Threads * Width, end - Width);
+    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
+      using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
+      if constexpr (Shifted) {
+        inputs[p][k - Op::kOutputs] = Memory::load_shifted(data[k], at);
+      } else {
+        inputs[p][k - Op::kOutputs] = Memory::load(data[k], at);
+      }
+    });
+  }
+  ADD2_UNROLL
+  for (int p = 0; p < Packs; ++p) {
+    const auto outputs = apply<Sig, Width>(op, inputs[p]);
+    const uint32_t at = first + p * Threads * Width;
+    static_for<0, Op::kOutputs>([&](auto k) {
+      using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
+      if (at < end) Memory::store(data[k], at, outputs[k]);
+    });
+  }
+}
+
 template <class Op, class Sig>
 struct Flat {
   static constexpr int kWidth = Sig::kWidth;
   static constexpr bool kUsesSharedMemory = false;
-  static constexpr int kThreads = Op::kInputs == 1 ? tuning::kUnaryThreads : tuning::kFlatThreads;
-  static constexpr int kPacks = Op::kInputs == 1 ? tuning::kUnaryPacks : tuning::kFlatPacks;
+  static constexpr int kThreads = tuning::kFlatThreads, kPacks = tuning::kFlatPacks;
   static constexpr int kBlockElements = kThreads * kPacks * kWidth;
 
   char* data[Op::kOperands];
@@ -31,40 +59,12 @@ struct Flat {
   }
 
   ADD2_FN void run(uint32_t block, uint32_t thread) const {
-    const uint32_t start = block * kBlockElements;
-    if (start + kBlockElements <= numel) {
-      process<kWidth, kPacks>(start + thread * kWidth);
-    } else {
-      // The last block: whole packs while they fit. The elements that are left go to the last
-      // threads, which mostly have no pack, so that a small call waits for memory once.
-      const uint32_t packed = numel / kWidth * kWidth;
-      ADD2_NO_UNROLL
-      for (uint32_t i = start + thread * kWidth; i < packed; i += kThreads * kWidth) {
-        process<kWidth, 1>(i);
-      }
-      if (const uint32_t i = packed + kThreads - 1 - thread; i < numel) process<1, 1>(i);
-    }
-  }
-
- private:
-  template <int Width, int Packs>
-  ADD2_FN void process(uint32_t first) const {
-    Array<Pack, Op::kInputs> inputs[Packs];
-    ADD2_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-        using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
-        inputs[p][k - Op::kOutputs] = Memory::load(data[k], first + p * kThreads * Width);
-      });
-    }
-    ADD2_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      const auto outputs = apply<Sig, Width>(op, inputs[p]);
-      static_for<0, Op::kOutputs>([&](auto k) {
-        using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
-        Memory::store(data[k], first + p * kThreads * Width, outputs[k]);
-      });
-    }
+    const uint32_t packed = numel / kWidth * kWidth;
+    const uint32_t first = block * kBlockElements + thread * kWidth;
+    if (first < packed) process_dense<Sig, kWidth, kPacks, kThreads>(op, data, first, packed);
+    // What is left goes to the last threads, which often have no pack to wait for first.
+    const uint32_t left = packed + kThreads - 1 - thread;
+    if (block + 1 == blocks && left < numel) process_dense<Sig, 1>(op, data, left, numel);
   }
 };
 

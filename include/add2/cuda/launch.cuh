@@ -14,9 +14,9 @@ __global__ void __launch_bounds__(Route::kThreads)
 #if __CUDA_ARCH__ >= 900
   // With dependent launch this grid may start while the one before it still runs. No global memory
   // may be touched before the wait, which is why no pointer is __restrict__: the compiler is free
-  // to hoist such loads over it.
+  // to hoist such loads over it. The next grid is not released early: that gained nothing, and cost
+  // some calls of about one wave a fifth.
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
   if constexpr (Route::kUsesSharedMemory) {
     extern __shared__ __align__(kPackBytes) char shared[];

@@ -3,6 +3,7 @@
 // that are in the cache.
 #pragma once
 
+#include "add2/cuda/flat.h"
 #include "add2/cuda/strided_layout.h"
 
 namespace add2::cuda {
@@ -35,36 +36,10 @@ struct Offset {
 
   ADD2_FN void run(uint32_t block, uint32_t thread) const {
     if (block + 1 < blocks) {
-      process<kWidth, kPacks>(span.head + block * kBlockElements + thread * kWidth, span.tail);
+      const uint32_t first = span.head + block * kBlockElements + thread * kWidth;
+      process_dense<Sig, kWidth, kPacks, kThreads, /*Shifted=*/true>(op, data, first, span.tail);
     } else {
-      process<1, 1>(span.leftover(thread), span.numel);
-    }
-  }
-
- private:
-  template <int Width, int Packs>
-  ADD2_FN void process(uint32_t first, uint32_t end) const {
-    Array<Pack, Op::kInputs> inputs[Packs];
-    ADD2_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      const uint32_t at = at_most(first + p * kThreads * Width, end - Width);
-      static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-        using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
-        if constexpr (Width == 1) {
-          inputs[p][k - Op::kOutputs] = Memory::load(data[k], at);
-        } else {
-          inputs[p][k - Op::kOutputs] = Memory::load_shifted(data[k], at);
-        }
-      });
-    }
-    ADD2_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      const auto outputs = apply<Sig, Width>(op, inputs[p]);
-      const uint32_t at = first + p * kThreads * Width;
-      static_for<0, Op::kOutputs>([&](auto k) {
-        using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
-        if (at < end) Memory::store(data[k], at, outputs[k]);
-      });
+      process_dense<Sig, 1>(op, data, span.leftover(thread), span.numel);
     }
   }
 };

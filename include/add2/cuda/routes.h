@@ -43,6 +43,10 @@ void for_each_piece(const Plan& plan, int64_t limit, const Body& body) {
   }
 }
 
+inline bool is_cached(const Plan& plan, int64_t small) {
+  return plan.numel <= tuning::kCachedFactor * small;
+}
+
 // The routes through shared memory. `k` is the transposed input.
 template <class Sig, class Op, class Launcher>
 bool try_transposing(const Plan& plan, int k, const Op& op, Launcher& launch) {
@@ -71,7 +75,7 @@ void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t s
     if (try_transposing<Sig>(plan, k, op, launch)) return;
   }
   if constexpr (Sig::kWidth > 1) {
-    if (plan.numel > small && suits_strided(plan, Sig::kWidth)) {
+    if (plan.numel > small && suits_strided(plan, Sig::kWidth, is_cached(plan, small))) {
       return launch(Strided<Op, Sig>(plan, op));
     }
   }
@@ -110,8 +114,8 @@ void route_as(const Plan& whole, const Op& op, Launcher&& launch, Limits limits 
     const auto scatter = [&](const Plan& part) {
       launch(Scattered<Op, AnyDTypesFor<Common>>(part, op));
     };
-    const bool is_large = plan.numel > tuning::kPatchedFactor * limits.small;
-    is_large&& suits_patches(plan) ? for_each_patched(plan, scatter) : scatter(plan);
+    if (is_cached(plan, limits.small) || !suits_patches(plan)) return scatter(plan);
+    for_each_patched(plan, scatter);
   });
 }
 

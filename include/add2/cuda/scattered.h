@@ -27,9 +27,7 @@ struct Scattered {
 
   static constexpr bool kTyped = !std::is_same_v<Sig, AnyDTypes<Value>>;
   static constexpr int kThreads = tuning::kScatteredThreads;
-  static constexpr int kElements =
-      (kTyped ? tuning::kScatteredElements : tuning::kUntypedElements) /
-      (sizeof(Value) > 4 ? 2 : 1);
+  static constexpr int kElements = tuning::kScatteredElements / (sizeof(Value) > 4 ? 2 : 1);
   static constexpr bool kUsesSharedMemory = false;
 
   struct {

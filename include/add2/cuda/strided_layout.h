@@ -68,9 +68,12 @@ inline Access choose_access(const Plan& plan, int k, int width) {
   return Access::Gather;
 }
 
-inline bool suits_strided(const Plan& plan, int width) {
+// `is_cached`: the call is small enough to be bound by instructions rather than by memory.
+inline bool suits_strided(const Plan& plan, int width, bool is_cached) {
   for (int k = 0; k < plan.operands; ++k) {
-    if (k < plan.outputs && choose_access(plan, k, width) != Access::Aligned) return false;
+    const Access access = choose_access(plan, k, width);
+    if (k < plan.outputs && access != Access::Aligned) return false;
+    if (is_cached && access == Access::Gather) return false;
     // With a pack a thread, a warp would touch a cache line for every thread or two.
     const int64_t step = std::abs(plan.dim[0].stride[k]);
     if (step >= tuning::kScatteredStep && plan.dim[0].size >= tuning::kMinTileExtent) return false;
