@@ -81,15 +81,21 @@ struct DenseLoop {
   // `array(k)` points to operand k.
   template <class Arrays>
   static ADD2_FN void apply(const Op& op, int64_t n, const Arrays& array) {
+    // Chosen before the loop: with the choice inside, GCC does not vectorise a functor that
+    // branches.
+    Array<void*, Op::kOperands> start;
+    static_for<0, Op::kOperands>([&](auto k) { start[k] = array(k); });
+    const auto element = [&](auto k, int64_t i) -> auto& {
+      return static_cast<decltype(array(k))>(start[k])[i];
+    };
     ADD2_INDEPENDENT
     for (int64_t i = 0; i < n; ++i) {
       Array<Compute<T>, Op::kInputs> arguments;
       static_for<Op::kOutputs, Op::kOperands>(
-          [&](auto k) { arguments[k - Op::kOutputs] = cast<Compute<T>>(array(k)[i]); });
+          [&](auto k) { arguments[k - Op::kOutputs] = cast<Compute<T>>(element(k, i)); });
       const auto results = evaluate(op, arguments);
-      static_for<0, Op::kOutputs>([&](auto k) {
-        array(k)[i] = cast<std::remove_pointer_t<decltype(array(k))>>(results[k]);
-      });
+      static_for<0, Op::kOutputs>(
+          [&](auto k) { element(k, i) = cast<std::decay_t<decltype(element(k, i))>>(results[k]); });
     }
   }
 };
