@@ -49,8 +49,8 @@ struct Shortcut {
     self->vectorcall = call;
     self->fast = Py_NewRef(fast), self->function = Py_NewRef(function);
     self->arity = 3 + has_out;
-    return Py_NewRef(
-        self);  // Like a module's own functions it is never freed, so needs no cleanup.
+    // Like a module's own functions it is never freed, so needs no cleanup.
+    return Py_NewRef(self);
   }
 
   static PyObject* new_type() {

@@ -40,6 +40,17 @@ def test_every_pointer_offset(dtype, device):
         assert torch.equal(frame, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=label)
+def test_cpu_outputs_that_outgrow_the_cache(dtype):
+    n = 6_000_001
+    a, b = random((n,), dtype), random((n,), torch.float16)
+    frame = torch.full((n + 40,), 7, dtype=dtype)
+    expected = frame.clone()
+    expected[3:][:n] = a + b
+    add2.add(a, b, out=frame[3:][:n])
+    assert torch.equal(frame, expected)
+
+
 def test_known_answers(device):
     with torch.device(device):
         assert add2.add(*torch.arange(8.0).view(2, 4).chunk(2, -1)).tolist() == [[2, 4], [10, 12]]

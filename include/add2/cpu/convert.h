@@ -8,6 +8,19 @@ namespace add2::cpu {
 using Converter = void (*)(char* to, const char* from, int64_t n);
 
 template <class To, class From>
+ADD2_FN void cast_each(To* to, const From* from, int64_t n) {
+  ADD2_INDEPENDENT
+  for (int64_t i = 0; i < n; ++i) {
+    if constexpr (std::is_same_v<From, Bool>) {
+      // As a byte, since GCC does not vectorise the cast of a bool.
+      to[i] = cast<To>(std::min<uint8_t>(from[i].byte, 1));
+    } else {
+      to[i] = cast<To>(from[i]);
+    }
+  }
+}
+
+template <class To, class From>
 struct Convert {
   template <Isa isa>
   static ADD2_FN void run(char* to_bytes, const char* from_bytes, int64_t n) {
@@ -15,14 +28,20 @@ struct Convert {
     To* to = reinterpret_cast<To*>(to_bytes);
     const From* from = reinterpret_cast<const From*>(from_bytes);
     int64_t done = 0;
-    if constexpr (Lanes::kCount > 0 && std::is_same_v<Convert, Convert<float, Half>>) {
-      for (; done + Lanes::kCount <= n; done += Lanes::kCount) Lanes::widen(to + done, from + done);
-    } else if constexpr (Lanes::kCount > 0 && std::is_same_v<Convert, Convert<Half, float>>) {
-      for (; done + Lanes::kCount <= n; done += Lanes::kCount)
-        Lanes::narrow(to + done, from + done);
+    if constexpr (Lanes::kCount > 0 && (std::is_same_v<From, Half> || std::is_same_v<To, Half>)) {
+      for (; done + kLoopStep <= n; done += kLoopStep) {
+        float wide[kLoopStep];
+        if constexpr (std::is_same_v<From, Half>) {
+          for (int i = 0; i < kLoopStep; i += Lanes::kCount)
+            Lanes::widen(wide + i, from + done + i);
+          cast_each(to + done, wide, kLoopStep);
+        } else {
+          cast_each(wide, from + done, kLoopStep);
+          for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::narrow(to + done + i, wide + i);
+        }
+      }
     }
-    ADD2_INDEPENDENT
-    for (int64_t i = done; i < n; ++i) to[i] = cast<To>(from[i]);
+    cast_each(to + done, from + done, n - done);
   }
 };
 

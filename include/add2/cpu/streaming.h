@@ -44,6 +44,7 @@ inline bool is_mapped([[maybe_unused]] const char* address) {
 
 // An output that is also an input has been read already, and gains nothing.
 inline bool should_stream(const Plan& plan, int64_t cached_bytes) {
+  if (plan.dim[0].size < cached_bytes / tuning::kStreamedRowDivisor) return false;
   int64_t bytes = 0;
   for (int k = 0; k < plan.operands; ++k) {
     if (k > 0 && plan.operand[k].data == plan.operand[0].data) return false;

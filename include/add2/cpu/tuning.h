@@ -12,6 +12,18 @@ constexpr int64_t kGrainElements = 32768;
 // add from 850 to 530 us, and gains nothing at 12 MB.
 constexpr int64_t kCachedBytes = 32 << 20;
 
+// Only rows of kCachedBytes / 512 = 2^16 elements are streamed. Slices with rows of 4100 run at 0.8
+// of torch's speed streamed and 1.0 not; with rows of 2^16, at 1.2 streamed.
+constexpr int64_t kStreamedRowDivisor = 512;
+
+// A block that needs no staging. Threads share out whole blocks: 75,000 floats run at 1.2 of
+// torch's speed, and at 0.7 in blocks of the grain.
+constexpr int64_t kUnstagedBytes = 32 << 10;
+
+// Blocks of fewer elements take their rows from a longer dimension. For blocks of 5 x 2, that goes
+// from 0.2 of torch's speed to 2.
+constexpr int64_t kSmallestBlock = 128;
+
 // A staged block. 1 KB and 16 KB were no faster.
 constexpr int64_t kBlockBytes = 4096;
 

@@ -16,7 +16,7 @@ class Walk {
   Walk(const Plan& plan, Loop loop, Takes takes, const void* op, const Context& context)
       : plan_(plan), loop_(loop), op_(op), size_(size_of(loop_dtype(plan))) {
     const int transposed = plan.transposed_input();
-    y_ = transposed ? plan.fastest_dim(transposed) : 1;
+    y_ = row_dimension(transposed ? plan.fastest_dim(transposed) : 1);
     width_ = plan.dim[0].size;
     height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
     for (int k = 0; k < plan.operands; ++k) describe(k, takes, context.isa);
@@ -63,6 +63,16 @@ class Walk {
     char* take() { return std::exchange(next, next + bytes); }
   };
 
+  // `wanted`, unless its blocks would hold so little that starting one costs more than running it.
+  int row_dimension(int wanted) const {
+    for (int d = 1; d < plan_.rank; ++d) {
+      const int64_t height = plan_.dim[wanted].size;
+      if (plan_.dim[0].size * height >= tuning::kSmallestBlock) break;
+      if (plan_.dim[d].size > height) wanted = d;
+    }
+    return wanted;
+  }
+
   void describe(int k, Takes takes, Isa isa) {
     Source& source = source_[k];
     const DType stored = plan_.operand[k].dtype, working = loop_dtype(plan_);
@@ -93,7 +103,7 @@ class Walk {
       largest = std::max(largest, source_[k].size);
     }
     buffer_bytes_ = tuning::kStagingBytes >> ceil_log2(staged + 2);
-    const int64_t elements = staged == repeated ? tuning::kGrainElements
+    const int64_t elements = staged == repeated ? tuning::kUnstagedBytes / largest
                              : transposed ? buffer_bytes_ / largest
                                           : std::min(buffer_bytes_, tuning::kBlockBytes) / largest;
     const int64_t tile_cols = std::max(tuning::kTileRowBytes / largest, elements / height_);
