@@ -100,6 +100,13 @@ def test_export(op, strict):
 
 
 @each_operator
+def test_symbolic_tracing(op):
+    operands = op.samples("cpu")
+    traced = torch.fx.symbolic_trace(lambda xs: op.function(*(xs[i] for i in range(len(operands)))))
+    assert_close(traced(operands), op.reference(*operands))
+
+
+@each_operator
 def test_fake_and_meta_tensors_get_the_real_strides(op, device):
     for layout in LAYOUTS:
         operands = operands_for(op, layout, torch.float32, device)

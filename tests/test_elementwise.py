@@ -129,6 +129,7 @@ def test_torch_func_and_meta_tensors(device):
         lambda f: torch.func.jacfwd(f, (0, 1))(x, y[0]),
         lambda f: f(x.to("meta"), y[0].to("meta")).shape,
         lambda f: f(torch._neg_view(x), y[0]),
+        lambda f: torch.fx.symbolic_trace(lambda x, y: f(x, y))(x, y[0]),
     ):
         assert_close(transform(swiglu), transform(reference))
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch.overrides import is_tensor_like
 
 from .device import add_device_arrays
 from .host import add_host_arrays
 
 
 def _is_on_device(value: Any) -> bool:
-    return not isinstance(value, Tensor) and hasattr(value, "__cuda_array_interface__")
+    return not is_tensor_like(value) and hasattr(value, "__cuda_array_interface__")
 
 
 def _is_on_host(value: Any) -> bool:

@@ -33,6 +33,8 @@ class Elementwise:
         result = C.call_user_operator(self._address, inputs)
         if result is NotImplemented:
             tensors = self._as_tensors(inputs)
+            if any(isinstance(x, torch.fx.Proxy) for x in tensors):
+                return self._registration.forward_op(*tensors)
             result = C.call_user_operator(self._address, tensors)
             if result is NotImplemented:
                 result = self._registration.forward(*tensors)
