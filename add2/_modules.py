@@ -26,7 +26,7 @@ class AddFunction(torch.autograd.Function, metaclass=_OrdinaryClass):
     generate_vmap_rule = True
 
     @staticmethod
-    def apply(input: Tensor, other: Tensor) -> Tensor:  # type: ignore[override]
+    def apply(input: Tensor, other: Tensor) -> Tensor:
         if is_dynamo_compiling():
             return add(input, other)
         return super(AddFunction, AddFunction).apply(input, other)
@@ -67,7 +67,7 @@ class SigmoidFunction(torch.autograd.Function, metaclass=_OrdinaryClass):
     generate_vmap_rule = True
 
     @staticmethod
-    def apply(input: Tensor) -> Tensor:  # type: ignore[override]
+    def apply(input: Tensor) -> Tensor:
         if is_dynamo_compiling():
             return sigmoid(input)
         return super(SigmoidFunction, SigmoidFunction).apply(input)

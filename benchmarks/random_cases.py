@@ -43,7 +43,7 @@ class Operand:
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        strides = "" if self.layout in ("dense", "offset", "broadcast") else f"{self.strides}"
+        strides = "" if self.layout in ("dense", "offset", "broadcast") else f" {self.strides}"
         return f"{self.layout} {dtype}{list(self.shape)}{strides}".replace(", ", ",")
 
 
