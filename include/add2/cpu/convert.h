@@ -32,12 +32,11 @@ struct Convert {
       for (; done + kLoopStep <= n; done += kLoopStep) {
         float wide[kLoopStep];
         if constexpr (std::is_same_v<From, Half>) {
-          for (int i = 0; i < kLoopStep; i += Lanes::kCount)
-            Lanes::widen(wide + i, from + done + i);
+          widen_step<Lanes>(wide, from + done);
           cast_each(to + done, wide, kLoopStep);
         } else {
           cast_each(wide, from + done, kLoopStep);
-          for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::narrow(to + done + i, wide + i);
+          narrow_step<Lanes>(to + done, wide);
         }
       }
     }

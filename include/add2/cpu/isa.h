@@ -65,6 +65,16 @@ ADD2_AVX512 void run_avx512(Args... args) {
 }
 #endif
 
+template <class Lanes>
+ADD2_FN void widen_step(float* to, const Half* from) {
+  for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::widen(to + i, from + i);
+}
+
+template <class Lanes>
+ADD2_FN void narrow_step(Half* to, const float* from) {
+  for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::narrow(to + i, from + i);
+}
+
 // Body::run<isa> as a Function pointer, compiled for the best set up to `isa` and `Widest`.
 template <class Function, class Body, Isa Widest = Isa::Avx512>
 Function version([[maybe_unused]] Isa isa) {

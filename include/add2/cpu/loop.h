@@ -58,9 +58,7 @@ struct DenseLoop {
     };
     alignas(kLineBytes) float lanes[Op::kOperands][kLoopStep];
     static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      if constexpr (kThroughLanes<Lanes, k.value>) {
-        for (int i = 0; i < kLoopStep; i += Lanes::kCount) Lanes::widen(lanes[k] + i, array(k) + i);
-      }
+      if constexpr (kThroughLanes<Lanes, k.value>) widen_step<Lanes>(lanes[k], array(k));
     });
     apply(op, kLoopStep, [&](auto k) {
       if constexpr (kThroughLanes<Lanes, k.value>) {
@@ -70,12 +68,9 @@ struct DenseLoop {
       }
     });
     static_for<0, Op::kOutputs>([&](auto k) {
-      if constexpr (kThroughLanes<Lanes, k.value>) {
-        for (int i = 0; i < kLoopStep; i += Lanes::kCount)
-          Lanes::narrow(array(k) + i, lanes[k] + i);
-      }
+      if constexpr (kThroughLanes<Lanes, k.value>) narrow_step<Lanes>(array(k), lanes[k]);
     });
-    if (streams) stream(in_memory(std::integral_constant<int, 0>{}), to_stream, sizeof to_stream);
+    if (streams) stream(in_memory(Index<0>{}), to_stream, sizeof to_stream);
   }
 
   // `array(k)` points to operand k.
