@@ -14,7 +14,7 @@ import torch
 import add2
 import support
 
-POOL_ELEMENTS = 1 << 23
+POOL_ELEMENTS = 1 << 24
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def draw_shape(rng, device):
             rng.choice([0, *[1, 2, 3, 4, 5, 8, 17][: 3 if rank > 5 else 7] * 9])
             for _ in range(rank)
         ]
-    total = 19.5 if device == "cuda" else 16.5
+    total = rng.choice([18.5, 19.5, 20.2, 22.1]) if device == "cuda" else 16.5
     cuts = [0, *sorted(rng.uniform(0, total) for _ in range(rank - 1)), total]
     shape = [round(2 ** (cuts[d + 1] - cuts[d])) for d in range(rank)]
     return [-(-n // 16) * 16 if n > 32 else n for n in shape] if rng.random() < 0.5 else shape

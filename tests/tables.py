@@ -52,41 +52,53 @@ OPERATORS = [
 
 each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
-# Most hold more than 2^19 elements, below which a GPU takes one route for all but dense operands.
-# The large ones hold more than 2^22, from where it gathers into packs.
+# A GPU scatters small calls: it takes up to 2^20 elements to reach the strided route, and 2^22 to
+# gather or to tile short rows. A CPU has no use for that many.
+MORE, MANY_MORE = (2, 8) if torch.cuda.is_available() else (1, 1)
+
 LAYOUTS = {
     "dense": lambda new: (new(600_001), new(600_001)),
+    "large dense": lambda new: (new(400_000 * MANY_MORE + 1), new(400_000 * MANY_MORE + 1)),
     "small": lambda new: (new(7, 5), new(5, 7).T),
     "one element": lambda new: (new(1), new(1, 1)),
     "0-dim": lambda new: (new(), new()),
     "empty": lambda new: (new(0, 3), new(3)),
     "offset": lambda new: (new(600_003)[3:], new(600_001)[1:]),
-    "0-dim operand": lambda new: (new(600_001), new()),
-    "row": lambda new: (new(600, 1024), new(1024)),
-    "odd row": lambda new: (new(120, 5027), new(5027)),
+    "0-dim operand": lambda new: (new(600_000 * MORE + 1), new()),
+    "row": lambda new: (new(600 * MORE, 1024), new(1024)),
+    "odd row": lambda new: (new(120 * MORE, 5027), new(5027)),
     "large row of 3": lambda new: (new(1_400_000, 3), new(3)),
     "row of 3": lambda new: (new(200_000, 3), new(3)),
-    "column": lambda new: (new(600, 1024), new(600, 1)),
-    "odd column": lambda new: (new(120, 5027), new(120, 1)),
+    "column": lambda new: (new(600 * MORE, 1024), new(600 * MORE, 1)),
+    "odd column": lambda new: (new(120 * MORE, 5027), new(120 * MORE, 1)),
     "7x7 bias": lambda new: (new(12, 1024, 7, 7), new(1024, 1, 1)),
-    "outer": lambda new: (new(800, 1), new(1, 768)),
-    "mask": lambda new: (new(2, 5, 256, 256), new(2, 1, 256, 256)),
-    "expanded": lambda new: (new(600, 1024), new(1, 1).expand(600, 1024)),
-    "halves": lambda new: new(600, 2048).chunk(2, -1),
-    "odd slices": lambda new: (new(600, 1031)[:, 2:1003], new(600, 1002)[:, 1:]),
+    "outer": lambda new: (new(800 * MORE, 1), new(1, 768)),
+    "mask": lambda new: (new(2 * MORE, 5, 256, 256), new(2 * MORE, 1, 256, 256)),
+    "expanded": lambda new: (new(600 * MORE, 1024), new(1, 1).expand(600 * MORE, 1024)),
+    "halves": lambda new: new(600 * MORE, 2048).chunk(2, -1),
+    "odd slices": lambda new: (new(600 * MORE, 1031)[:, 2:1003], new(600 * MORE, 1002)[:, 1:]),
     "step 2": lambda new: (new(600_000), new(1_200_000)[::2]),
     "large step 2": lambda new: (new(4_200_001), new(8_400_002)[::2]),
     "step 5": lambda new: (new(530_000), new(530_000, 5)[:, 1]),
-    "heads swapped": lambda new: (new(3, 200, 16, 64), new(3, 16, 200, 64).transpose(1, 2)),
+    "heads swapped": lambda new: (
+        new(3 * MORE, 200, 16, 64),
+        new(3 * MORE, 16, 200, 64).transpose(1, 2),
+    ),
     "transposed": lambda new: (new(784, 720), new(720, 784).T),
     "transposed first": lambda new: (new(720, 784).T, new(784, 720)),
     "odd transposed": lambda new: (new(771, 723), new(723, 771).T),
-    "channels last": lambda new: (new(12, 1024, 7, 7), new(12, 7, 7, 1024).permute(0, 3, 1, 2)),
+    "channels last": lambda new: (
+        new(12 * MANY_MORE, 1024, 7, 7),
+        new(12 * MANY_MORE, 7, 7, 1024).permute(0, 3, 1, 2),
+    ),
     "channels last first": lambda new: (
         new(6, 14, 14, 520).permute(0, 3, 1, 2),
         new(6, 520, 14, 14),
     ),
-    "RGB": lambda new: (new(3, 240, 250, 3).permute(0, 3, 1, 2), new(3, 3, 240, 250)),
+    "RGB": lambda new: (
+        new(3 * MANY_MORE, 240, 250, 3).permute(0, 3, 1, 2),
+        new(3 * MANY_MORE, 3, 240, 250),
+    ),
     "reversed": lambda new: (new(9, 13, 600, 8), new(8, 600, 13, 9).permute(3, 2, 1, 0)),
     "rank 12": lambda new: (new(*[3] * 12), new(*[3] * 12).permute(*range(11, -1, -1))),
 }

@@ -67,6 +67,24 @@ def test_a_call_allocates_its_output_and_nothing_else():
         ), layout
 
 
+@pytest.mark.parametrize(
+    ("layout", "route"),
+    [
+        ("dense", "Flat"),
+        ("offset", "Offset"),
+        *((name, "Strided") for name in ("row", "odd column", "odd row", "large step 2")),
+        *((name, "Tiled") for name in ("transposed", "odd transposed", "reversed")),
+        *((name, "Narrow") for name in ("channels last", "RGB")),
+        *((name, "Scattered") for name in ("small", "step 5", "rank 12")),
+    ],
+)
+def test_the_layouts_reach_every_route(layout, route):
+    a, b = LAYOUTS[layout](lambda *shape: random(shape, torch.bfloat16, "cuda"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        add2.add(a, b)
+    assert any(f"cuda::{route}<" in event.name for event in profiler.events())
+
+
 @pytest.mark.parametrize("shape", [(2048, 4096), (3, 1301, 1207), (40_000, 111), (111, 40_000)])
 def test_large_transposes_of_rare_dtypes(shape):
     a = random(shape, torch.float16, "cuda")
@@ -119,7 +137,16 @@ def test_dependent_launch_waits_before_reading_and_writing(tmp_path):
         whole = x.untyped_storage()
         launch(ctypes.c_void_p(whole.data_ptr()), whole.nbytes() // 4, ctypes.c_float(value))
 
-    for layout in ("dense", "small", "row", "offset", "transposed", "odd transposed", "RGB"):
+    for layout in (
+        "dense",
+        "large dense",
+        "small",
+        "row",
+        "offset",
+        "transposed",
+        "odd transposed",
+        "RGB",
+    ):
         a, b = LAYOUTS[layout](lambda *shape: torch.ones(shape, device="cuda"))
         out = add2.add(a, b)
         fill_late(b, 5)

@@ -81,6 +81,9 @@ struct Plan {
     simplify();
   }
 
+  // Of operand k, were it dense.
+  int64_t bytes(int k) const { return numel * size_of(operand[k].dtype); }
+
   bool has_constant() const {
     return std::any_of(operand, operand + operands, [](auto& one) { return one.is_constant(); });
   }

@@ -148,7 +148,8 @@ bool agrees(const Op& op, DType common, Random& random) {
   const bool has_avx2 = __builtin_cpu_supports("avx2");
   const auto isa = cpu::Isa(random.below(1 + has_avx2 + !!__builtin_cpu_supports("avx512vl")));
   const int64_t cached_bytes = random.chance(2) ? 0 : cpu::tuning::kCachedBytes;
-  const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex, 0};
+  const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex,
+                            /*magnification=*/1 << 23};
   if (cuda::suits_patches(plan) && plan.operand[0].dtype != common && common != DType::Float32) {
     ++taken["patches"];
   }

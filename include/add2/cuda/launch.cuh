@@ -42,7 +42,7 @@ void launch_route(const Route& route, Stream stream, bool backwards = false) {
 // What to hand to route(). Of a tensor too large for the cache, the kernel before this one has left
 // the end there, and the one after will want the start: so such a call is walked backwards.
 inline auto launcher(const Plan& plan, Stream stream) {
-  const bool backwards = plan.numel * size_of(plan.operand[0].dtype) >= tuning::kBackwardsBytes;
+  const bool backwards = plan.bytes(0) >= tuning::kBackwardsBytes;
   return [=](const auto& chosen) { launch_route(chosen, stream, backwards); };
 }
 

@@ -49,6 +49,16 @@ struct Packed {
     return pack;
   }
 
+  // Lets what it reads be the first to leave the cache. A hint, so only full packs bother.
+  static ADD2_FN Pack load_evicting(const char* base, int32_t offset) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kBytes == sizeof(uint4)) {
+      return bit_cast<Pack>(__ldcs(reinterpret_cast<const uint4*>(base + int64_t{offset} * kStep)));
+    }
+#endif
+    return load(base, offset);
+  }
+
   static ADD2_FN void store(char* base, int32_t offset, const Pack& pack) {
     Memory memory;
     ADD2_UNROLL

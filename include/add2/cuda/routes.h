@@ -43,8 +43,12 @@ void for_each_piece(const Plan& plan, int64_t limit, const Body& body) {
   }
 }
 
-inline bool is_cached(const Plan& plan, int64_t small) {
-  return plan.numel <= tuning::kCachedFactor * small;
+// Whether a block of the scattered route comes back to each sector of transposed input k soon
+// enough to find it in L1. So it does if the dimensions before that input's fastest are short.
+inline bool l1_can_transpose(const Plan& plan, int k) {
+  int64_t bytes = size_of(plan.operand[k].dtype);
+  for (int d = 0; d < plan.fastest_dim(k); ++d) bytes *= plan.dim[d].size;
+  return bytes <= tuning::kShortRowBytes;
 }
 
 // The routes through shared memory. `k` is the transposed input.
@@ -69,52 +73,55 @@ bool try_transposing(const Plan& plan, int k, const Op& op, Launcher& launch) {
   return has_tiles && launch_if_it_fits(Tiled<Op, Sig, 1>(plan, tile, op));
 }
 
+// `size` is the number of elements, as far as the choice goes.
 template <class Sig, class Op, class Launcher>
-void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
-  if (const int k = plan.transposed_input(); k && plan.numel > small && !plan.has_constant()) {
-    if (try_transposing<Sig>(plan, k, op, launch)) return;
+void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t size) {
+  if (const int k = plan.transposed_input(); k && !plan.has_constant()) {
+    const int64_t least =
+        l1_can_transpose(plan, k) ? tuning::kShortTiledAbove : tuning::kTiledAbove;
+    if (size > least && try_transposing<Sig>(plan, k, op, launch)) return;
   }
   if constexpr (Sig::kWidth > 1) {
-    if (plan.numel > small && suits_strided(plan, Sig::kWidth, is_cached(plan, small))) {
-      return launch(Strided<Op, Sig>(plan, op));
-    }
+    if (suits_strided(plan, Sig::kWidth, size)) return launch(Strided<Op, Sig>(plan, op));
   }
   launch(Scattered<Op, Sig>(plan, op));
 }
 
 template <class Sig, class Op, class Launcher>
-bool try_signature(const Plan& plan, const Op& op, Launcher& launch, int64_t small) {
+bool try_signature(const Plan& plan, const Op& op, Launcher& launch, int64_t size) {
   if (!Sig::matches(plan)) return false;
   if (is_flat(plan, Sig::kWidth)) return launch(Flat<Op, Sig>(plan, op)), true;
   if constexpr (!Sig::kFlatOnly && Sig::kWidth > 1) {
     if (suits_offset(plan, Sig::kWidth)) return launch(Offset<Op, Sig>(plan, op)), true;
   }
   if constexpr (!Sig::kFlatOnly) {
-    if (plan.rank <= kTypedRank) return route_by_layout<Sig>(plan, op, launch, small), true;
+    if (plan.rank <= kTypedRank) return route_by_layout<Sig>(plan, op, launch, size), true;
   }
   return false;
 }
 
 template <class Op, class Launcher, class... Sigs>
-bool try_signatures(const Plan& plan, const Op& op, Launcher& launch,
-                    [[maybe_unused]] int64_t small, std::tuple<Sigs...>) {
-  return (try_signature<Sigs>(plan, op, launch, small) || ...);
+bool try_signatures(const Plan& plan, const Op& op, Launcher& launch, [[maybe_unused]] int64_t size,
+                    std::tuple<Sigs...>) {
+  return (try_signature<Sigs>(plan, op, launch, size) || ...);
 }
 
-// Tests lower these to reach every route with small operands.
+// Tests change these to reach every route with small operands.
 struct Limits {
-  int64_t max_index = kMaxIndex, small = tuning::kSmallElements;
+  int64_t max_index = kMaxIndex;
+  int64_t magnification = 1;  // The route is chosen as for this many times the elements.
 };
 
 // Calls launch(route) once for each piece of a plan whose common dtype is Common.
 template <class Common, class Signatures, class Op, class Launcher>
 void route_as(const Plan& whole, const Op& op, Launcher&& launch, Limits limits = {}) {
   for_each_piece(whole, limits.max_index, [&](const Plan& plan) {
-    if (try_signatures(plan, op, launch, limits.small, Signatures{})) return;
+    const int64_t size = plan.numel * limits.magnification;
+    if (try_signatures(plan, op, launch, size, Signatures{})) return;
     const auto scatter = [&](const Plan& part) {
       launch(Scattered<Op, AnyDTypesFor<Common>>(part, op));
     };
-    if (is_cached(plan, limits.small) || !suits_patches(plan)) return scatter(plan);
+    if (size <= tuning::kPatchedAbove || !suits_patches(plan)) return scatter(plan);
     for_each_patched(plan, scatter);
   });
 }

@@ -68,15 +68,27 @@ inline Access choose_access(const Plan& plan, int k, int width) {
   return Access::Gather;
 }
 
-// `is_cached`: the call is small enough to be bound by instructions rather than by memory.
-inline bool suits_strided(const Plan& plan, int width, bool is_cached) {
+// Whether operand k's elements lie so far apart that, with a pack a thread, a warp would touch a
+// cache line for every thread or two. Short rows count with the gaps between them.
+inline bool is_sparse(const Plan& plan, int k) {
+  const Dim& row = plan.dim[0];
+  if (row.size >= tuning::kMinTileExtent) return std::abs(row.stride[k]) >= tuning::kScatteredStep;
+  return plan.rank > 1 && std::abs(plan.dim[1].stride[k]) >= tuning::kScatteredStep * row.size;
+}
+
+// Up to this many elements, scattering is faster: the more so, the less a pack saves.
+inline int64_t scattered_up_to(Access access, int width) {
+  if (access == Access::Gather) return tuning::kGatheredAbove;
+  return access == Access::Shifted || width == 2 ? tuning::kShiftedAbove : tuning::kStridedAbove;
+}
+
+inline bool suits_strided(const Plan& plan, int width, int64_t size) {
+  if (size <= tuning::kStridedAbove) return false;  // Spares small calls the rest.
   for (int k = 0; k < plan.operands; ++k) {
     const Access access = choose_access(plan, k, width);
     if (k < plan.outputs && access != Access::Aligned) return false;
-    if (is_cached && access == Access::Gather) return false;
-    // With a pack a thread, a warp would touch a cache line for every thread or two.
-    const int64_t step = std::abs(plan.dim[0].stride[k]);
-    if (step >= tuning::kScatteredStep && plan.dim[0].size >= tuning::kMinTileExtent) return false;
+    if (size <= scattered_up_to(access, width)) return false;
+    if (access == Access::Gather && is_sparse(plan, k)) return false;
   }
   return plan.numel >= 3 * width;
 }

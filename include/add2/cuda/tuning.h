@@ -10,10 +10,21 @@ namespace add2::cuda::tuning {
 // 7% at 32 to 256 MB, and loses 1 to 4% at 4 to 16 MB.
 constexpr int64_t kBackwardsBytes = 24 << 20;
 
-// A GPU starts about 0.8 blocks a nanosecond, so a block must move 4 KB of an operand: 64 x 1
-// reaches 0.59. 256 x 1 is as fast from memory, but 0.90x against 0.99x at 8 MB (H100).
-constexpr int kFlatThreads = 128;
-constexpr int kFlatPacks = 2;
+// Dense operands of this many bytes together crowd the output out of L2, so inputs are marked to
+// leave first. Between two torch kernels that gains 3 to 9% at 9 to 20 MB a tensor, and loses up to
+// 8% at 6 MB (H100). It ends where walking backwards begins: from 64 MB it would lose 1 to 6%.
+constexpr int64_t kCrowdedBytes = 27 << 20;
+
+// A thread takes as many elements as torch's do, in up to so many packs. Between two torch kernels,
+// half as many reach 0.92x against 1.01x for fp32 at 8 MB, and 0.84x against 0.98x for fp64 at 10.
+// Twice as many reach 0.93x against 1.08x for bf16 at 9 MB, back to back.
+constexpr int kFlatElements = 8;
+constexpr int kMaxFlatPacks = 4;
+
+// A GPU starts about 0.8 blocks a nanosecond, so a block must move 4 KB of an operand: 64 threads
+// with one pack reach 0.59. Fewer bytes in flight gain 1% on an H100, but lose 2 to 4% on an H200.
+constexpr int kFlatBlockPacks = 256;
+constexpr int kMinFlatThreads = 128;
 
 // For 2^21 bf16 in the cache: 1.07x, against 0.86x for 128 x 2 and 0.82x for 128 x 4 (H100).
 constexpr int kOffsetThreads = 256;
@@ -59,22 +70,34 @@ constexpr int kLongSide = 8 * kTileSide;
 constexpr int kScatteredThreads = 128;
 constexpr int kScatteredElements = 8;
 
-// An input with such a step is scattered: 0.84, against 0.62 when gathered into packs.
+// An input with such a step is scattered: 0.84, against 0.62 when gathered into packs. So are short
+// rows that far apart: 0.83 against 0.44 for bf16 pairs 18 apart (H100).
 constexpr int64_t kScatteredStep = 4;
 
-// Smaller calls have too few packs to fill the GPU, and are scattered unless dense. Up to 8 times
-// that they are in the cache, where scattering beats gathering: for a step of 2 at 2^21 bf16, 1.49x
-// against 0.73x, and level at 2^26 (H100).
-constexpr int64_t kSmallElements = 1 << 19;
-constexpr int64_t kCachedFactor = 8;
+// Smaller calls have too few packs to fill the GPU, and are scattered unless dense. The figures are
+// scattering's time against packs' (H100).
+// 16-bit floats: 0.8 at 2^18, and in aligned rows 1.2 at 2^19.5.
+constexpr int64_t kStridedAbove = 1 << 19;
+// Shifted bf16 rows: 0.6 at 2^19.3. Packs of two elements: 0.86 from 2^19, 1.00 from 2^20.
+constexpr int64_t kShiftedAbove = 1 << 20;
+// A step of 2 in bf16: 0.5 at 2^21, and level at 2^26. Short broadcast rows: 1.2 at 2^22.5.
+constexpr int64_t kGatheredAbove = 1 << 22;
+// Transposes: 0.9 at 2^17, 1.3 at 2^18.
+constexpr int64_t kTiledAbove = 1 << 18;
+// Those with rows of up to so many bytes: 0.6 to 0.95 below 2^22, and 1.0 to 1.3 above.
+constexpr int64_t kShortRowBytes = 256;
+constexpr int64_t kShortTiledAbove = 1 << 22;
 
 // bool + bf16.T: 2.6x, against 1.7x for a width of 32. bf16.T + bool: 2.7x, against 1.7x for a
 // width of 8. A height of 256 loses up to a tenth (H100).
 constexpr int64_t kPatchWidth = 16;
 constexpr int64_t kPatchHeight = 64;
 
-// The flat route's shape, which reaches 0.99 on GPT-2's tensors (H100).
-constexpr int kBatchedThreads = kFlatThreads;
-constexpr int kBatchedPacks = kFlatPacks;
+// Derived: patches take up to four launches, which smaller calls would notice.
+constexpr int64_t kPatchedAbove = 1 << 22;
+
+// Reaches 0.99 on GPT-2's tensors (H100).
+constexpr int kBatchedThreads = 128;
+constexpr int kBatchedPacks = 2;
 
 }  // namespace add2::cuda::tuning
