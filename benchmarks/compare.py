@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+import torch
+
 import cases
 import peers
 from contests import Contest, Setting, between_kernels, call_contests, list_contests, throughput
@@ -27,10 +29,11 @@ def all_contests(device: str) -> list[Contest]:
         *(
             Contest(
                 "neg, add, neg",
-                f"{size} MB a tensor",
+                f"{size} MB a tensor{suffix}",
                 Goal(1, "torch"),
-                partial(between_kernels, size),
+                partial(between_kernels, size, dtype),
             )
+            for dtype, suffix in ((torch.float32, ", fp32"), (torch.bfloat16, ""))
             for size in ((1, 4, 16, 32, 64, 256) if gpu else ())
         ),
     ]

@@ -88,9 +88,9 @@ def call(
     ), 0
 
 
-def between_kernels(megabytes: int, setting: Setting) -> Timed:
+def between_kernels(megabytes: int, dtype: torch.dtype, setting: Setting) -> Timed:
     """neg, add, neg: what an add gains or loses by the state of the cache and by launch overlap."""
-    a, b = (torch.randn(megabytes << 18, device="cuda") for _ in range(2))
+    a, b = (Maker("cuda")((megabytes << 20) // dtype.itemsize, dtype=dtype) for _ in range(2))
     contenders: dict[str, Work] = {
         "add2": lambda: -add2.add(-a, b),
         "torch": lambda: -torch.add(-a, b),

@@ -17,6 +17,10 @@ LARGE_BYTES = 64_000_000
 LEAST_SPEEDUP, LEAST_SHARE = 0.95, 0.70
 
 
+def name_of(case: list[Operand]) -> str:
+    return " + ".join(map(str, case))
+
+
 def measure(case: list[Operand], device: str) -> Row:
     a, b = (operand.make(Maker(device)) for operand in case)
     expected = a + b
@@ -35,7 +39,7 @@ def measure(case: list[Operand], device: str) -> Row:
         },
         5,
     )
-    return Row("case", " + ".join(map(str, case)), times, nbytes)
+    return Row("case", name_of(case), times, nbytes)
 
 
 def summary(results: Results) -> str:
@@ -66,12 +70,16 @@ def main() -> None:
     parser.add_argument(
         "--largest", type=int, help="log2 of the most elements: 28 on a GPU, 22 on the CPU"
     )
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has this")
     options = parser.parse_args()
 
     rng = random.Random(options.seed)
     torch.manual_seed(options.seed)
     largest = options.largest or (28 if options.device == "cuda" else 22)
     drawn = [draw_case(rng, 8, largest) for _ in range(options.count)]
+    drawn = [case for case in drawn if options.only in name_of(case)]
+    if not drawn:
+        parser.error("no case matches")
     results = Results.start(options.device, memory_limit(options.device))
     results.rows += [
         measure(case, options.device)

@@ -66,9 +66,11 @@ def test_compare(device, tmp_path):
 
 
 def test_sweep(device):
-    assert "Geometric mean of 12 cases" in script(
-        "benchmarks/sweep.py", "--device", device, "--count", 12, "--largest", 16
-    )
+    sweep = ["benchmarks/sweep.py", "--device", device, "--count", 12, "--largest", 16]
+    table = script(*sweep)
+    assert "Geometric mean of 12 cases" in table
+    worst = re.search(r"\| (\w+ .* \+ .*?) +\|", table)[1]
+    assert "Geometric mean of 1 cases" in script(*sweep, "--only", worst)
 
 
 def test_host_arrays_with_numbas_simulator():
