@@ -19,7 +19,11 @@ ENGINE_CXX_FLAGS = (
     if WINDOWS
     else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fvisibility=hidden"]
 )  # fmt: skip
-ENGINE_NVCC_FLAGS = ["-O2"] if WINDOWS else ["-O2", "-Xcompiler=-fvisibility=hidden"]
+
+# Splitting lets the kernels of one file be optimised in parallel.
+ENGINE_NVCC_FLAGS = ["-O2", "--split-compile=0"]
+if not WINDOWS:
+    ENGINE_NVCC_FLAGS.append("-Xcompiler=-fvisibility=hidden")
 
 # at::parallel_for is compiled into its caller, and is serial without this.
 OPENMP_FLAGS = {"win32": ["/openmp"], "darwin": []}.get(sys.platform, ["-fopenmp"])

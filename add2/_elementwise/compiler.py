@@ -79,7 +79,6 @@ def for_cuda(capabilities: set[tuple[int, int]]) -> Compiler:
         )
     host = _host_compiler()
     flags = ["-std=c++17", "-shared", f"-L{found.home / 'lib'}", *recipe.ENGINE_NVCC_FLAGS]
-    flags.append("--split-compile=0")  # The routes are optimised in parallel.
     if not recipe.WINDOWS:
         flags += ["-Xcompiler=-fPIC,-O1"]
     if len(host) == 1:  # nvcc cannot take a launcher such as `ccache g++`.
