@@ -85,7 +85,9 @@ def test_the_layouts_reach_every_route(layout, route):
     assert any(f"cuda::{route}<" in event.name for event in profiler.events())
 
 
-@pytest.mark.parametrize("shape", [(2048, 4096), (3, 1301, 1207), (40_000, 111), (111, 40_000)])
+@pytest.mark.parametrize(
+    "shape", [(2048, 4096), (3, 1301, 1207), (40_000, 111), (111, 40_000), (5, 900_001)]
+)
 def test_large_transposes_of_rare_dtypes(shape):
     a = random(shape, torch.float16, "cuda")
     b = random(a.mT.shape, torch.int16, "cuda").mT

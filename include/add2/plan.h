@@ -81,8 +81,13 @@ struct Plan {
     simplify();
   }
 
-  // Of operand k, were it dense.
+  // Of operand k, and of all operands, were they dense.
   int64_t bytes(int k) const { return numel * size_of(operand[k].dtype); }
+  int64_t bytes() const {
+    int64_t all = 0;
+    for (int k = 0; k < operands; ++k) all += bytes(k);
+    return all;
+  }
 
   bool has_constant() const {
     return std::any_of(operand, operand + operands, [](auto& one) { return one.is_constant(); });

@@ -16,9 +16,7 @@ inline bool is_flat(const Plan& plan, int width) {
 
 // Whether the call is too large for all its operands to stay in L2, but its output could.
 inline bool crowds_cache(const Plan& plan) {
-  int64_t bytes = 0;
-  for (int k = 0; k < plan.operands; ++k) bytes += plan.bytes(k);
-  return bytes >= tuning::kCrowdedBytes && plan.bytes(0) < tuning::kBackwardsBytes;
+  return plan.bytes() >= tuning::kCrowdedBytes && plan.bytes(0) < tuning::kBackwardsBytes;
 }
 
 // One thread's packs of dense operands, a block's worth apart, from element `first` on. Those past

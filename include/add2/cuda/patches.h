@@ -10,10 +10,15 @@
 
 namespace add2::cuda {
 
+// A patch that a short dimension leaves low is that much wider.
+inline int64_t patch_width(const Dim& across) {
+  const int64_t height = std::min(across.size, tuning::kPatchHeight);
+  return tuning::kPatchWidth * tuning::kPatchHeight >> ceil_log2(height);
+}
+
 inline bool suits_patches(const Plan& plan) {
   const int k = plan.transposed_input();
-  return k != 0 && plan.dim[0].size >= 2 * tuning::kPatchWidth &&
-         plan.dim[plan.fastest_dim(k)].size >= tuning::kMinTileExtent;
+  return k != 0 && plan.dim[0].size >= 2 * patch_width(plan.dim[plan.fastest_dim(k)]);
 }
 
 // A stretch of a dimension: `count` patches of `length` steps, from `start` on.
@@ -31,7 +36,7 @@ template <class Body>
 void for_each_patched(const Plan& plan, const Body& body) {
   const int y = plan.fastest_dim(plan.transposed_input());
   const Dim &along = plan.dim[0], &across = plan.dim[y];
-  for (const Patches& xs : Patches::of(along.size, tuning::kPatchWidth)) {
+  for (const Patches& xs : Patches::of(along.size, patch_width(across))) {
     for (const Patches& ys : Patches::of(across.size, tuning::kPatchHeight)) {
       if (xs.count == 0 || ys.count == 0) continue;
       Plan part = plan;

@@ -77,9 +77,10 @@ bool try_transposing(const Plan& plan, int k, const Op& op, Launcher& launch) {
 template <class Sig, class Op, class Launcher>
 void route_by_layout(const Plan& plan, const Op& op, Launcher& launch, int64_t size) {
   if (const int k = plan.transposed_input(); k && !plan.has_constant()) {
-    const int64_t least =
-        l1_can_transpose(plan, k) ? tuning::kShortTiledAbove : tuning::kTiledAbove;
-    if (size > least && try_transposing<Sig>(plan, k, op, launch)) return;
+    const bool pays = l1_can_transpose(plan, k)
+                          ? Sig::kLargestSize < 8 && size > tuning::kShortTiledAbove
+                          : size > tuning::kTiledAbove;
+    if (pays && try_transposing<Sig>(plan, k, op, launch)) return;
   }
   if constexpr (Sig::kWidth > 1) {
     if (suits_strided(plan, Sig::kWidth, size)) return launch(Strided<Op, Sig>(plan, op));
@@ -121,7 +122,8 @@ void route_as(const Plan& whole, const Op& op, Launcher&& launch, Limits limits 
     const auto scatter = [&](const Plan& part) {
       launch(Scattered<Op, AnyDTypesFor<Common>>(part, op));
     };
-    if (size <= tuning::kPatchedAbove || !suits_patches(plan)) return scatter(plan);
+    const bool is_large = size > tuning::kPatchedAbove || plan.bytes() > tuning::kPatchedBytes;
+    if (!is_large || !suits_patches(plan)) return scatter(plan);
     for_each_patched(plan, scatter);
   });
 }

@@ -89,6 +89,8 @@ inline bool suits_strided(const Plan& plan, int width, int64_t size) {
     if (k < plan.outputs && access != Access::Aligned) return false;
     if (size <= scattered_up_to(access, width)) return false;
     if (access == Access::Gather && is_sparse(plan, k)) return false;
+    // Two loads for two elements save nothing.
+    if (width == 2 && (access == Access::Shifted || access == Access::Gather)) return false;
   }
   return plan.numel >= 3 * width;
 }

@@ -85,6 +85,7 @@ constexpr int64_t kGatheredAbove = 1 << 22;
 // Transposes: 0.9 at 2^17, 1.3 at 2^18.
 constexpr int64_t kTiledAbove = 1 << 18;
 // Those with rows of up to so many bytes: 0.6 to 0.95 below 2^22, and 1.0 to 1.3 above.
+// With 8-byte elements it is 0.9 to 1.0 at any size, so those are never tiled.
 constexpr int64_t kShortRowBytes = 256;
 constexpr int64_t kShortTiledAbove = 1 << 22;
 
@@ -93,8 +94,10 @@ constexpr int64_t kShortTiledAbove = 1 << 22;
 constexpr int64_t kPatchWidth = 16;
 constexpr int64_t kPatchHeight = 64;
 
-// Derived: patches take up to four launches, which smaller calls would notice.
+// Patches take up to four launches. Below both sizes that mostly loses, by up to half. For fp32 +
+// fp64.T with 4 million elements, 75 MB, they gain 1.7x (H100).
 constexpr int64_t kPatchedAbove = 1 << 22;
+constexpr int64_t kPatchedBytes = 40 << 20;
 
 // Reaches 0.99 on GPT-2's tensors (H100).
 constexpr int kBatchedThreads = 128;
