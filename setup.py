@@ -12,8 +12,6 @@ from setuptools.command.build_py import build_py
 # `import add2` would look for the binary that is about to be built.
 sys.path.append(str(Path(__file__).parent / "add2"))
 
-REQUIREMENTS = ["numpy", "setuptools", "wheel"]
-
 
 class BuildPyWithSources(build_py):  # type: ignore[misc]
     """Ships the C++ too: add2.jit, add2.elementwise and get_include() need it."""
@@ -46,24 +44,19 @@ def binary_options() -> dict[str, Any]:
         "ext_modules": [
             extension(
                 "add2._C",
-                build.sources,
+                build.sources("kernel/add2.cpp", "kernel/add2_kernel.cu"),
                 include_dirs=[build.include_dir],
                 extra_compile_args={"cxx": build.cxx_flags, "nvcc": build.nvcc_flags},
                 extra_link_args=build.link_flags,
             )
         ],
         "cmdclass": {"build_ext": BuildAndRecord, "build_py": BuildPyWithSources},
-        # ninja knows what is out of date; setuptools does not look at headers.
-        "options": {"build": {"build_base": str(build_base)}, "build_ext": {"force": True}},
-        # torch's C++ interface changes with each minor release.
-        "install_requires": [
-            f"torch=={'.'.join(torch.__version__.split('.')[:2])}.*",
-            *REQUIREMENTS,
-        ],
+        "options": {
+            "build": {"build_base": str(build_base)},
+            "build_ext": {"force": True},  # ninja knows what is out of date; setuptools does not.
+            "bdist_wheel": {"build_number": build.tag},
+        },
     }
 
 
-if "sdist" in sys.argv:
-    setup(install_requires=["torch>=2.11", *REQUIREMENTS])
-else:
-    setup(**binary_options())
+setup(**({} if "sdist" in sys.argv else binary_options()))

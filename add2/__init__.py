@@ -5,15 +5,15 @@ import pkgutil
 # Run from a checkout, this folder hides the installed one, which holds the binary.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import jit
+from . import _dispatch, _extension, jit
 from ._add import add, add_, torch_launch_add2
 from ._arrays.streamed import streamed_add
 from ._elementwise import elementwise
 from ._foreach import foreach_add_, foreach_lerp_
 from ._modules import Add, AddFunction, Sigmoid, SigmoidFunction
 from ._operators import add_squares, gated_add, sigmoid, sigmoid_backward
-from ._override import disable, enable, enabled
 from ._paths import get_include
+from ._takeover import disable, enable, enabled, is_enabled, stats
 from ._version import __version__
 
 __all__ = [
@@ -33,11 +33,17 @@ __all__ = [
     "foreach_lerp_",
     "gated_add",
     "get_include",
+    "is_enabled",
     "jit",
     "sigmoid",
     "sigmoid_backward",
+    "stats",
     "streamed_add",
     "torch_launch_add2",
 ]
+
+# A new operator in kernel/operators/ needs no Python.
+for _name in vars(_extension.C).get("operators", {}).keys() - globals():
+    globals()[_name] = _dispatch.unwrapped_operator(_name)
 
 del pkgutil

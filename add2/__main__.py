@@ -1,4 +1,4 @@
-"""`python -m add2`: what was built, and whether it works."""
+"""`python -m add2`: what was built, and whether it works. `python -m add2 run`: see _run.py."""
 
 import platform
 import sys
@@ -7,6 +7,7 @@ import torch
 
 from . import __version__, add
 from ._extension import C
+from ._run import run
 
 
 def _check(device: str) -> str:
@@ -43,4 +44,9 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    if sys.argv[1:2] == ["run"]:
+        run(sys.argv[2:])
+    elif sys.argv[1:]:
+        sys.exit("usage: python -m add2 [run ...]; see python -m add2 run --help")
+    else:
+        sys.exit(main())

@@ -12,7 +12,8 @@ import torch
 
 _NAME = f"{__package__}._C"
 _CURES = (
-    "Run `pip install --force-reinstall --no-deps --no-cache-dir .` in add2's source directory, "
+    "Run `pip install --force-reinstall --no-deps --no-cache-dir .` in add2's source directory "
+    "(with uv, `uv pip install --reinstall-package add2 --no-cache` and the same source), "
     "or call add2.jit.load() to compile it now."
 )
 
@@ -70,6 +71,9 @@ if TYPE_CHECKING:
     from . import _C as C
 else:
     C = _load()
+
+if not isinstance(C, Unavailable):
+    C.set_compilers(lambda: importlib.import_module("._runtime", __package__))
 
 ops = getattr(torch.ops, vars(C).get("namespace", "add2"))
 

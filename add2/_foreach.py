@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._add import Number, as_number
-from ._dispatch import check_tensors
+from ._dispatch import Number, as_number, as_scalar, check_tensors
 from ._extension import C, ops
 
 
@@ -71,12 +70,12 @@ def _check_scale(operator: str, name: str, value: Any, *also: type) -> Any:
     return value
 
 
-def foreach_add_(tensors: Iterable[Tensor], others: Iterable[Tensor], *, alpha: Number = 1) -> None:
+def foreach_add_(tensors: Iterable[Tensor], others: Iterable[Tensor], *, alpha: Number | Tensor = 1) -> None:
     """`add_(tensors[i], others[i], alpha=alpha)` for every i, in few launches.
 
     Every pair is checked before any is written.
     """
-    alpha = _check_scale("foreach_add_", "alpha", alpha)
+    alpha = _check_scale("foreach_add_", "alpha", as_scalar(alpha))
     if (lists := _run("foreach_add_", "others", tensors, others, alpha)) is not None:
         ops.foreach_add_(*lists, alpha=alpha)
 

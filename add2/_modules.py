@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._add import Number, add
+from ._add import add
+from ._dispatch import Number
 from ._operators import sigmoid, sigmoid_backward
 
 
@@ -38,9 +39,13 @@ class AddFunction(torch.autograd.Function, metaclass=_OrdinaryClass):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.is_real = [isinstance(x, Tensor) and not x.is_complex() for x in inputs]
+        ctx.shape, ctx.dtype = output.shape, output.dtype
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None
         # The engine sums each over its broadcast dimensions, and casts it.
         return tuple(
             (grad.real if is_real and grad.is_complex() else grad) if needed else None
@@ -49,9 +54,8 @@ class AddFunction(torch.autograd.Function, metaclass=_OrdinaryClass):
 
     @staticmethod
     def jvp(ctx: Any, input_tangent: Tensor | None, other_tangent: Tensor | None) -> Tensor:
-        return add(
-            *(0 if tangent is None else tangent for tangent in (input_tangent, other_tangent))
-        )
+        tangents = (0 if tangent is None else tangent for tangent in (input_tangent, other_tangent))
+        return add(*tangents).to(ctx.dtype).expand(ctx.shape)
 
 
 class Add(torch.nn.Module):
@@ -80,10 +84,11 @@ class SigmoidFunction(torch.autograd.Function, metaclass=_OrdinaryClass):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(output)
         ctx.save_for_forward(output)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return sigmoid_backward(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return None if grad is None else sigmoid_backward(grad, *ctx.saved_tensors)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor) -> Tensor:

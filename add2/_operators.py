@@ -2,19 +2,22 @@
 
 from torch import Tensor
 
-from ._dispatch import dispatch
+from ._dispatch import dispatch, with_shortcut
 
 
+@with_shortcut
 def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`1 / (1 + exp(-input))`. Integers give the default floating dtype."""
     return dispatch("sigmoid", out, input=input)
 
 
+@with_shortcut
 def sigmoid_backward(grad: Tensor, output: Tensor) -> Tensor:
     """`grad * (1 - output) * output`, where `output` is what `sigmoid` returned."""
     return dispatch("sigmoid_backward", None, grad=grad, output=output)
 
 
+@with_shortcut
 def add_squares(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`a*a + b*b` in one pass, and both gradients in one more.
 
@@ -24,6 +27,7 @@ def add_squares(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     return dispatch("add_squares", out, a=a, b=b)
 
 
+@with_shortcut
 def gated_add(
     residual: Tensor, gate: Tensor, update: Tensor, *, out: Tensor | None = None
 ) -> Tensor:

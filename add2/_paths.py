@@ -1,6 +1,9 @@
 """Where add2's C++ sources are, and where what is compiled from them at run time is kept."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -15,13 +18,27 @@ def get_include() -> str:
     return str(source_root() / "include")
 
 
+def _cache_roots() -> Iterator[Path]:
+    with suppress(RuntimeError):  # There is no home.
+        yield Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "add2").expanduser()
+    yield Path(tempfile.gettempdir(), f"add2-{_user()}")
+
+
+def _user() -> int:
+    return os.getuid() if hasattr(os, "getuid") else 0
+
+
 def cache_dir(purpose: str) -> Path:
-    """Private to the user, since what lies here is loaded and run."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(os.environ.get("ADD2_CACHE_DIR") or Path(user_cache, "add2")).absolute()
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder = root / purpose
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
-        raise PermissionError(f"add2: {folder} belongs to another user; set ADD2_CACHE_DIR")
-    return folder
+    """Private to the user, since what lies here is loaded and run. It may be read-only."""
+    if chosen := os.environ.get("ADD2_CACHE_DIR"):
+        folder = Path(chosen, purpose).expanduser().absolute()
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder
+    for root in _cache_roots():
+        with suppress(OSError):
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if root.stat().st_uid in (0, _user()):
+                (root / purpose).mkdir(mode=0o700, exist_ok=True)
+                return root.absolute() / purpose
+    raise PermissionError("add2: found no folder of this user's for its cache; set ADD2_CACHE_DIR")

@@ -58,7 +58,7 @@ def _compile(verbose: bool) -> ModuleType:
         build = recipe.prepare(root, folder)
         binary: ModuleType = cpp_extension.load(
             f"_{_PACKAGE}",
-            build.sources,
+            build.sources(str(root / "kernel/add2.cpp"), str(root / "kernel/add2_kernel.cu")),
             extra_include_paths=[build.include_dir],
             extra_cflags=build.cxx_flags,
             extra_cuda_cflags=build.nvcc_flags,

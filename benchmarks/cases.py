@@ -37,7 +37,7 @@ class Case:
 
 
 DENSE, UNEVEN, LAYOUT = Goal(0.99, "torch"), Goal(0.93), Goal(0.90)
-SHORT_INNER, ODD_TRANSPOSE = Goal(0.80), Goal(0.70)
+SHORT_INNER, ODD_TRANSPOSE = Goal(0.90), Goal(0.90)
 
 # fmt: off
 GPU_CASES = [
@@ -65,6 +65,7 @@ GPU_CASES = [
     Case("bias of 3", SHORT_INNER, lambda new: (new(2**25, 3), new(3))),
     Case("column of 3", SHORT_INNER, lambda new: (new(2**25, 3), new(2**25, 1))),
     Case("7x7 conv bias", SHORT_INNER, lambda new: (new(1024, 2048, 7, 7), new(2048, 1, 1))),
+    Case("mask on 49 x 49 windows", SHORT_INNER, lambda new: (new(256, 64, 3, 49, 49), new(64, 1, 49, 49))),
     Case("bias of 50257", SHORT_INNER, lambda new: (new(2048, 50257), new(50257))),
     Case("odd a + b.T fp32", ODD_TRANSPOSE, lambda new: (new.f32(8191, 8193), new.f32(8193, 8191).T)),
     Case("odd a + b.T", ODD_TRANSPOSE, lambda new: (new(10001, 12345), new(12345, 10001).T)),

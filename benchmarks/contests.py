@@ -11,7 +11,7 @@ import add2
 import peers
 from cases import Case, Maker
 from results import Goal, Row
-from timing import Clock, Work, device_clock, latency_clock, race, wall_clock
+from timing import Clock, Work, device_clock, forward_and_backward, latency_clock, race, wall_clock
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,17 @@ def between_kernels(megabytes: int, dtype: torch.dtype, setting: Setting) -> Tim
     }
     _check_all(contenders)
     return race({name: device_clock(work, 10) for name, work in contenders.items()}, 15), 0
+
+
+def gated_add_training(setting: Setting) -> Timed:
+    new, shape = Maker(setting.device), (8, 2048, 4096)
+    leaves = [x.requires_grad_() for x in (new(*shape), new(8, 1, 4096), new(*shape))]
+    functions, grad = {"add2": add2.gated_add, "torch": peers.EAGER["gated_add"]}, new(*shape)
+    contenders: dict[str, Work] = {
+        name: partial(forward_and_backward, function, leaves, grad) for name, function in functions.items()
+    }
+    _check_all(contenders)
+    return race({name: device_clock(work, 3) for name, work in contenders.items()}, 7), 0
 
 
 def gpt2_shapes() -> list[tuple[int, ...]]:

@@ -1,9 +1,5 @@
 """x * sigmoid(x) * y from add2.elementwise, beside eager, jiterator, CuPy and torch.compile."""
 
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,16 +11,13 @@ import add2
 import peers
 from cases import Maker
 from results import Goal, Results, Row, argument_parser
-from timing import Work, device_clock, memory_limit, race, wall_clock
+from timing import Work, device_clock, first_use, forward_and_backward, memory_limit, peak_megabytes, race, wall_clock
 
 FIRST_USE = """
-import sys, time, torch, add2
-x = torch.randn(1024, device=sys.argv[1], requires_grad=True)
-(x * x).sum().backward()
-start = time.perf_counter()
+x = torch.randn(1024, device=device, requires_grad=True)
+(x * torch.sigmoid(x) * x).sum().backward()
+start()
 add2.elementwise("x * sigmoid(x) * y", inputs=("x", "y"))(x, x).sum().backward()
-x.grad.cpu()
-print(time.perf_counter() - start)
 """
 
 
@@ -56,17 +49,27 @@ def contenders(x: Tensor, y: Tensor, names: list[str]) -> dict[str, Work]:
     return found
 
 
-def first_use(device: str) -> dict[str, float]:
-    """Forward and backward in a new process: from an empty cache, then from what that left."""
-    with tempfile.TemporaryDirectory() as cache:
-        command, variables = (
-            [sys.executable, "-c", FIRST_USE, device],
-            {**os.environ, "ADD2_CACHE_DIR": cache},
-        )
-        cold, warm = (
-            float(subprocess.check_output(command, env=variables)) * 1e6 for _ in range(2)
-        )
-    return {"from the cache": warm, "compiling": cold}
+def with_numbers(device: str) -> Row:
+    function = add2.elementwise("x * a + b * (x > c ? x : d)", inputs=tuple("xabcd"))
+    x = torch.randn(16, device=device)
+    calls = {"numbers": partial(function, x, 0.1, 0.2, 0.3, 0.4), "tensors": partial(function, *[x] * 5)}
+    times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
+    return Row("four numbers", "one call", times, goal=Goal(0.834, "tensors"))
+
+
+def modulation() -> Row:
+    """Forward and backward with two broadcast inputs, and the memory that it takes."""
+    new = Maker("cuda")
+    leaves = [new(*shape).requires_grad_() for shape in [(8, 2048, 4096), *[(8, 1, 4096)] * 2]]
+    functions = {
+        "add2": add2.elementwise("x * (1 + scale) + shift", inputs=("x", "scale", "shift")),
+        "torch": lambda x, scale, shift: x * (1 + scale) + shift,
+    }
+    grad = new(8, 2048, 4096)
+    steps = {name: partial(forward_and_backward, f, leaves, grad) for name, f in functions.items()}
+    times = race({name: device_clock(step, 3) for name, step in steps.items()}, 7)
+    note = "{} MB against {}".format(*map(peak_megabytes, steps.values()))
+    return Row("forward and backward", "x * (1 + scale) + shift", times, note=note)
 
 
 def main() -> None:
@@ -98,7 +101,11 @@ def main() -> None:
     calls: dict[str, Work] = {**contenders(x, y, names), "add2.add": partial(add2.add, x, y)}
     times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
     results.rows.append(Row("one call", "16 elements", times, goal=Goal(0.667, "add2.add")))
-    results.rows.append(Row("first use", "forward and backward", first_use(device)))
+    results.rows += [with_numbers(device), *([modulation()] if gpu else [])]
+    results.rows += [
+        Row("first use, forward and backward", case, {"add2": time}, goal=Goal(1, "seconds") if gpu else None)
+        for case, time in first_use(FIRST_USE, device).items()
+    ]
     results.finish(options.json)
 
 

@@ -1,9 +1,9 @@
-"""Stock torchvision and timm models, with random weights, with add2.enable() off and on."""
+"""Stock models with add2.enable() on and off, and beside torch.compile."""
 
-import importlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,58 +12,28 @@ from torch import Tensor, nn
 
 import add2
 from results import Goal, Results, Row, argument_parser, with_progress
-from timing import Clock, device_clock, race, wall_clock
+from timing import Clock, race, synchronize, wall_clock
+from zoo import MODELS, Inputs, first_output
 
-# The library, its name for the model, and the goal for bf16 inference at batch 128.
-MODELS = {
-    "VGG-16": ("torchvision", "vgg16", 1.15),
-    "MLP-Mixer B/16": ("timm", "mixer_b16_224", 1.08),
-    "ConvNeXt-T": ("torchvision", "convnext_tiny", 1.03),
-    "Swin-T": ("torchvision", "swin_t", 1.03),
-    "ResNet-50": ("torchvision", "resnet50", 0.99),
-}
-
-GRAPHED = "inference in a CUDA graph"
-
-Step = Callable[[nn.Module, Tensor], list[Tensor]]
-
-
-def create(name: str) -> nn.Module:
-    library, key, _ = MODELS[name]
-    module = importlib.import_module(library)
-    model: nn.Module = (
-        module.create_model(key) if library == "timm" else module.models.get_model(key)
-    )
-    if getattr(getattr(model, "avgpool", None), "output_size", None) == (7, 7):
-        model.avgpool = nn.Identity()  # It is one at 224 x 224, and has no deterministic backward.
-    for parameter in model.parameters():
-        if not parameter.any():  # Zero biases and heads would make any two outputs equal.
-            nn.init.normal_(parameter, std=0.02)
-    return model
+Step = Callable[[], list[Tensor]]
 
 
 @torch.no_grad()
-def infer(model: nn.Module, images: Tensor) -> list[Tensor]:
-    return [model(images)]
+def infer(model: Callable[..., object], inputs: Inputs) -> list[Tensor]:
+    return [first_output(model(**inputs))]
 
 
-def train(model: nn.Module, images: Tensor) -> list[Tensor]:
-    """One step of SGD at a rate of zero, so that every step starts from the same weights."""
-    parameters = list(model.parameters())
-    output = model(images)
-    gradients = torch.autograd.grad(output.float().square().mean(), parameters)
-    with torch.no_grad():
-        torch._foreach_add_(parameters, gradients, alpha=0)  # type: ignore[arg-type]
-    return [output, *gradients]
+def train(model: nn.Module, inputs: Inputs, grad: Tensor) -> list[Tensor]:
+    output = first_output(model(**inputs))
+    gradients = torch.autograd.grad(output, list(model.parameters()), grad, allow_unused=True)
+    return [output, *(x for x in gradients if x is not None)]
 
 
-def check(work: Callable[[], list[Tensor]], device: str) -> None:
+def check(step: Step, device: str) -> None:
     torch.use_deterministic_algorithms(True)
-    torch.manual_seed(0)
-    expected = work()
-    torch.manual_seed(0)
+    expected = step()
     with add2.enabled(device):
-        actual = work()
+        actual = step()
     torch.use_deterministic_algorithms(False)
     if not all(map(torch.equal, actual, expected)):
         raise SystemExit("an output or a gradient changed under add2.enable()")
@@ -74,51 +44,59 @@ def switched_on(clock: Clock, device: str) -> float:
         return clock()
 
 
-def measure(
-    model: nn.Module, step: Step, batch: int, device: str, seconds: float, graphed: bool
-) -> dict[str, float]:
-    images = torch.randn(batch, 3, 224, 224, device=device, dtype=next(model.parameters()).dtype)
-    work = partial(step, model.train(step is train), images)
-    check(work, device)
-    if graphed:  # Leaves out the host, which cannot keep a fast GPU busy with some of these.
-        with add2.enabled(device):
-            on = device_clock(work, 1)
-        return race({"on": on, "off": device_clock(work, 1)}, 5)
-    clock = wall_clock(work, 2, device)
-    rounds = max(3, int(seconds * 1e6 / (6 * clock())))
-    return race({"on": partial(switched_on, clock, device), "off": clock}, rounds)
+def measure(step: Step, device: str, seconds: float, compiled: Step | None) -> tuple[dict[str, float], str]:
+    """Also returns what there is to say of torch.compile."""
+    check(step, device)
+    clock = wall_clock(step, 3, device)
+    clocks, note = {"on": partial(switched_on, clock, device), "off": clock}, ""
+    if compiled:
+        start = time.perf_counter()
+        (output,) = compiled()
+        synchronize(device)
+        note = f"first call {time.perf_counter() - start:.0f} s, "
+        note += f"{(output != step()[0]).float().mean():.0%} of outputs differ"
+        clocks["compile"] = wall_clock(compiled, 3, device)
+    return race(clocks, max(3, int(seconds * 1e6 / (8 * clock())))), note
+
+
+def rows_of(name: str, device: str, batches: list[int] | None, seconds: float, compiles: bool) -> list[Row]:
+    entry, gpu, rows = MODELS[name], device == "cuda", []
+    dtype = torch.bfloat16 if gpu else torch.float32
+    with torch.device(device):
+        model = entry.create().to(dtype).eval()
+    for batch in batches or (dict.fromkeys([entry.batch, 1]) if gpu else [1]):
+        with torch.device(device):
+            inputs = entry.batch_of(batch, dtype)
+        is_full, case = batch == entry.batch, f"{name}, batch {batch}"
+        compiled = partial(infer, torch.compile(model), inputs) if compiles and is_full else None
+        times, note = measure(partial(infer, model, inputs), device, seconds, compiled)
+        goal = Goal(entry.goal if is_full else 0.99, "off") if gpu else None
+        rows.append(Row("inference" if is_full else "small batches", case, times, goal=goal, note=note))
+        if entry.training_goal and is_full:
+            step = partial(train, model, inputs, torch.randn_like(infer(model, inputs)[0]))
+            times, _ = measure(step, device, seconds, None)
+            rows.append(Row("forward and backward", case, times, goal=Goal(entry.training_goal, "off")))
+    return rows
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument(
-        "--batches", nargs="+", type=int, help="128, 8 and 1 on a GPU; 1 on the CPU"
+        "--compile", nargs="*", choices=MODELS, metavar="NAME", help="time torch.compile on these, or on all"
     )
-    parser.add_argument("--seconds", type=float, default=1, help="to spend timing each row")
+    parser.add_argument("--batches", nargs="+", type=int, help="each model's own, and 1")
+    parser.add_argument("--seconds", type=float, default=0.5, help="to spend timing each row")
     options = parser.parse_args()
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuBLAS.
 
-    gpu = options.device == "cuda"
-    names = [name for name in options.models if importlib.util.find_spec(MODELS[name][0])]
+    names = [name for name in options.models if importlib.util.find_spec(MODELS[name].library)]
     for name in sorted(set(options.models) - set(names)):
-        print(f"skipping {name}: {MODELS[name][0]} is not installed", file=sys.stderr)
-    batches = options.batches or ([128, 8, 1] if gpu else [1])
-    runs: list[tuple[str, Step, int]] = [("inference", infer, batch) for batch in batches]
-    runs.append(("training step", train, batches[0]))
-    if gpu:
-        runs.append((GRAPHED, infer, batches[0]))
-
+        print(f"skipping {name}: {MODELS[name].library} is not installed", file=sys.stderr)
     results = Results.start(options.device)
     for name in with_progress(names, names):
-        with torch.device(options.device):
-            model = create(name).to(torch.bfloat16 if gpu else torch.float32)
-        for group, step, batch in runs:
-            goal = Goal(MODELS[name][2] if (step, batch) == (infer, 128) else 0.99, "off")
-            times = measure(model, step, batch, options.device, options.seconds, group == GRAPHED)
-            results.rows.append(
-                Row(group, f"{name}, batch {batch}", times, goal=goal if gpu else None)
-            )
+        compiles = options.compile is not None and name in (options.compile or MODELS)
+        results.rows += rows_of(name, options.device, options.batches, options.seconds, compiles)
     results.finish(options.json)
 
 

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Goal:
-    """At least `value` of the memory limit, or `value` times the speed of the peer named `of`."""
+    """At least `value` of the memory limit, or `value` times the speed of the peer named `of`.
+
+    Of "seconds", it is at most that many.
+    """
 
     value: float
     of: str = "limit"
@@ -29,6 +32,7 @@ class Row:
     microseconds: dict[str, float]  # add2's first, then its main rival's, then other peers'.
     nbytes: int = 0  # Useful ones: each input once, each output once.
     goal: Goal | None = None
+    note: str = ""
 
     @property
     def ours(self) -> float:
@@ -45,6 +49,8 @@ class Row:
         if self.goal is None:
             return ""
         value, of = self.goal.value, self.goal.of
+        if of == "seconds":
+            return f"{value:g} s: {'met' if self.ours <= value * 1e6 else 'MISSED'}"
         reached = self.share(limit) if of == "limit" else self.microseconds[of] / self.ours
         wanted = f"{value:.2f} of the limit" if of == "limit" else f"{value:g}x {of}"
         return f"{wanted}: {'met' if reached >= value else 'MISSED'}"
@@ -102,16 +108,17 @@ class Results:
         """In Markdown, which also reads well in a terminal."""
         peers = list(dict.fromkeys(name for row in rows for name in row.microseconds))
         cells = [
-            [rows[0].group, *(f"{peer} µs" for peer in peers), "speed-up", "of the limit", "goal"]
+            [rows[0].group, *(f"{peer} µs" for peer in peers), "speed-up", "of the limit", "", "goal"]
         ]
         for row in rows:
             times = [_format_time(row.microseconds.get(peer)) for peer in peers]
             share = f"{row.share(self.limit):.2f}" if row.nbytes else ""
-            cells.append([row.case, *times, f"{row.speedup:.2f}x", share, row.verdict(self.limit)])
+            speedup = f"{row.speedup:.2f}x" if len(row.microseconds) > 1 else ""
+            cells.append([row.case, *times, speedup, share, row.note, row.verdict(self.limit)])
         columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
         padded = []
         for column in columns:
-            width, is_text = max(map(len, column)), column is columns[0] or column[0] == "goal"
+            width, is_text = max(map(len, column)), column is columns[0] or column[0] in ("", "goal")
             head, *body = (cell.ljust(width) if is_text else cell.rjust(width) for cell in column)
             padded.append([head, "-" * width if is_text else "-" * (width - 1) + ":", *body])
         return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))

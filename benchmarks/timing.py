@@ -1,9 +1,13 @@
 """Clocks, and a fair race between contenders. All times are in microseconds a call."""
 
 import functools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -80,6 +84,45 @@ def race(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
         for name in reversed(readings) if turn % 2 else readings:
             readings[name].append(clocks[name]())
     return {name: statistics.median(times[1:]) for name, times in readings.items()}
+
+
+def forward_and_backward(
+    function: Callable[..., torch.Tensor], operands: Sequence[torch.Tensor], grad: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    # New leaves, since autograd ties a leaf to the stream of its first use.
+    inputs = [x.detach().requires_grad_(x.requires_grad) for x in operands]
+    return torch.autograd.grad(function(*inputs), [x for x in inputs if x.requires_grad], grad)
+
+
+def peak_megabytes(work: Work) -> int:
+    """Of GPU memory, over what was in use before."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+
+_TIMED_SCRIPT = """
+import sys, time, torch, add2
+device, started = sys.argv[1], []
+start = lambda: started.append(time.perf_counter())
+{}
+torch.zeros(1, device=device).item()
+print(time.perf_counter() - started[0])
+"""
+
+
+def first_use(script: str, device: str) -> dict[str, float]:
+    """The time from `start()` on in a new process: from an empty cache, then from what that left."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {**os.environ, "ADD2_CACHE_DIR": cache}
+        if device == "cuda":
+            variables |= {"PATH": "", "CUDA_HOME": cache}  # No toolkit, and no compiler.
+        command = [sys.executable, "-c", _TIMED_SCRIPT.format(script), device]
+        return {
+            case: float(subprocess.check_output(command, env=variables)) * 1e6
+            for case in ("from an empty cache", "from a filled one")
+        }
 
 
 def memory_limit(device: str) -> float:

@@ -1,6 +1,6 @@
 // The tutorials' kernel, an element a thread: where docs/tutorial.md starts, and the benchmarks'
 // baseline. Nothing else uses it.
-#include "naive.h"
+#include <cstdint>
 
 __global__ void naive_kernel(float* c, const float* a, const float* b, int64_t n) {
   const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;

@@ -8,8 +8,9 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 import torch
 
 import add2
-from support import random, same_bits
+from support import random, same_bits, taking
 from tables import LAYOUTS, OPERATORS, operands_for
+from test_enable_operators import CALLS
 
 PAIRS = [
     *((dtype, dtype) for dtype in (torch.int8, torch.bfloat16, torch.float64, torch.complex128)),
@@ -45,4 +46,10 @@ for dtype in (torch.float32, torch.bfloat16):
     add2.foreach_add_(targets, others)
     assert all(map(same_bits, targets, expected))
 
-print(f"{len(LAYOUTS)} layouts and the lists agree with torch")
+for dtype in (torch.bfloat16, torch.float32):
+    x, y = (random((2048, n * 1024), dtype, "cuda")[:, :1024] for n in (1, 2))
+    with taking("cuda", verify=True):
+        for call in CALLS.values():
+            call(x, y)
+
+print(f"{len(LAYOUTS)} layouts, the lists and all that enable() takes agree with torch")

@@ -1,12 +1,16 @@
 """Operands, comparisons and child processes."""
 
+import enum
 import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+import add2
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -61,6 +65,26 @@ def same_bits(actual, expected):
 def assert_same(actual, expected):
     assert same_bits(actual, expected), f"{actual}\nis not\n{expected}"
     assert actual.stride() == expected.stride()
+
+
+class Appetite(enum.IntEnum):
+    """How much enable() takes. See kernel/takeover/row.h."""
+
+    GAINS = 0
+    EXACT = 1
+    EVERYTHING = 2
+
+
+@contextmanager
+def taking(device, appetite=Appetite.EXACT, spoiled="", **options):
+    """enable(), with its thresholds lowered and its counts reset."""
+    add2._C.takeover_rig(appetite, spoiled)
+    add2.stats(reset=True)
+    try:
+        with add2.enabled(device, **options):
+            yield
+    finally:
+        add2._C.takeover_rig(Appetite.GAINS, "")
 
 
 def operators_run(work):

@@ -2,6 +2,7 @@
 
 import itertools
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,47 @@ def test_every_pair_of_dtypes(first, device):
         a, b = random((67, 35), first, device, True), random((67, 35), second, device, True)
         for other in (b, b[0], b.T.contiguous().T):
             assert_same(add2.add(a, other), a + other)
+
+
+def test_doubles_are_narrowed_as_this_torch_narrows_them(device):
+    for dtype, tie in ((torch.float16, 2**-11), (torch.bfloat16, 2**-8)):
+        near = [s * (1 + k * tie + e) for s in (1, -1) for k in (1, 3) for e in (0, 2**-30, -(2**-30))]
+        x = T([*near, 1e300, 1e-300, torch.inf, torch.nan] * 9, dtype=torch.float64, device=device)
+        low = torch.zeros_like(x, dtype=dtype)
+        expected = torch.add(x, torch.zeros_like(x), out=low.clone())
+        assert_same(add2.add(x, torch.zeros_like(x), out=low.clone()), expected)
+        assert_same(add2.add(low, x[1]), low + x[1])
+        with add2.enabled(device):
+            assert_same(torch.add(x, torch.zeros_like(x), out=low.clone()), expected)
+
+
+def test_a_tensor_for_alpha(device):
+    a, alpha = torch.ones(3, device=device), T(-0.5)
+    assert add2.add(a, a, alpha=alpha).tolist() == [0.5] * 3
+    add2.add_(a, a, alpha=alpha)
+    add2.foreach_add_([a], [a], alpha=alpha)
+    assert a.tolist() == [0.25] * 3
+
+
+def test_overlaps_that_torch_does_not_see_get_its_result():
+    def outcomes(add_, add):
+        windows, shared, grown = torch.zeros(8), np.arange(40.0), torch.arange(9.0)
+        add_(windows.unfold(0, 3, 1), torch.ones(6, 3))
+        add_(torch.from_numpy(shared[2::2]), torch.from_numpy(shared[:-2:2]))
+        add(grown[:-1:2], grown[:-1:2], out=grown[2:2])
+        return windows.tolist(), shared.tolist(), grown.tolist()
+
+    expected = outcomes(torch.Tensor.add_, torch.add)
+    assert outcomes(add2.add_, add2.add) == expected
+    assert outcomes(lambda a, b: add2.foreach_add_([a], [b]), add2.add) == expected
+    with add2.enabled("cpu"):
+        assert outcomes(torch.Tensor.add_, torch.add) == expected
+
+
+def test_views_that_take_turns_do_not_overlap(device):
+    x = torch.ones(6, 8, device=device)
+    for a, b in (x.chunk(2, -1), (x[:, 1::2], x[:, ::2])):
+        assert operators_run(partial(add2.add_, a, b)) == ["add2::add_"]
 
 
 def test_every_half_and_bfloat16_value(device):

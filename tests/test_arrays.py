@@ -1,7 +1,10 @@
 """NumPy, CuPy and Numba arrays, and streamed_add."""
 
 import itertools
+import sys
 import tracemalloc
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,6 +52,59 @@ def test_alpha():
     a = np.arange(5, dtype=np.int32)
     for alpha in (2, -0.5, np.float32(4)):
         assert_same(add2.add(a, a, alpha=alpha), a + alpha * a)
+
+
+def test_a_subclass_is_scaled_in_the_common_dtype():
+    assert add2.add(np.ma.array([1000]), np.int8([100]), alpha=2).tolist() == [1200]
+
+
+def test_numpys_own_scalars():
+    a = sample(5, "f4")
+    for scalar in (np.float64(3), np.array(3.0), np.int64(3)):
+        assert_same(add2.add(a, scalar), a + scalar)
+
+
+def test_arrays_stay_arrays_under_torch_compile():
+    a = np.arange(4, dtype=np.int32)
+    compiled = torch.compile(lambda a: add2.add(a, a, alpha=2), backend="eager", fullgraph=True)
+    assert_same(compiled(a), 3 * a)
+
+
+def test_a_dtype_that_the_interface_cannot_name():
+    interface = {"typestr": "|V2", "shape": (1,), "data": (0, False)}
+    array = SimpleNamespace(__cuda_array_interface__=interface, dtype="bfloat16")
+    with pytest.raises(TypeError, match="`input` has dtype bfloat16"):
+        add2.add(array, 1)
+
+
+def test_a_cupy_array_is_asked_for_the_stream_of_its_own_device(monkeypatch):
+    current = []
+
+    class Array:
+        @property
+        @contextmanager
+        def device(self):
+            current.append(1)
+            yield
+            current.pop()
+
+        @property
+        def __cuda_array_interface__(self):
+            return {"typestr": "<f4", "shape": (1,), "data": (16, False), "stream": 100 + len(current)}
+
+    launches = []
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array))
+    monkeypatch.setattr(add2._arrays.device, "launch", lambda *all: launches.append(all[-1]))
+    add2.add(Array(), 1.0, out=Array())
+    assert launches == [[101]]
+
+
+@pytest.mark.cuda
+def test_numbas_broadcast_arrays():
+    vars(np).setdefault("row_stack", np.vstack)
+    cuda = pytest.importorskip("numba.cuda")
+    rows = np.broadcast_to(np.arange(4.0), (3, 4))
+    assert_same(add2.add(cuda.to_device(rows), cuda.to_device(np.zeros((3, 4)))).copy_to_host(), rows + 0)
 
 
 def unusual_arrays(folder):

@@ -1,13 +1,14 @@
 """Streams, graphs, devices and launches."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import add2
 from add2._build import toolkit
-from support import ROOT, assert_same, label, random, run
+from support import ROOT, assert_same, label, random, run, run_python, same_bits
 from tables import LAYOUTS, each_operator, operands_for
 
 pytestmark = pytest.mark.cuda
@@ -165,11 +166,53 @@ def test_launch_add2_on_raw_pointers():
     assert_same(c, expected)
 
 
-def test_a_kernel_for_another_gpu_fails_at_that_call(monkeypatch):
-    major, minor = torch.cuda.get_device_capability()
-    other = (8, 0) if major != 8 else (9, 0)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: other)
-    x = torch.ones(3, device="cuda")
-    with pytest.raises(RuntimeError, match=rf"architecture {other[0]}\.0.*{major}\.{minor}"):
-        add2.elementwise("x", inputs=("x",), name="for_another_gpu")(x)
-    assert (x + x).sum() == 6
+@pytest.mark.parametrize("layout", ["dense", "offset", "row", "transposed", "RGB", "small"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=label)
+def test_a_number_takes_any_route(layout, dtype):
+    a, b = LAYOUTS[layout](lambda *shape: random(shape, dtype, "cuda"))
+    number, out = 3 if dtype == torch.int8 else 1.001, torch.empty_like(a)
+    b = b.expand_as(a)
+    assert same_bits(add2.add(b, number, out=out), b + number)
+    assert same_bits(add2.add(number, b, out=out), number + b)
+
+
+FIRST_CALLS = """
+    import threading, torch, add2
+    x = torch.full((5,), 2.0, device="cuda")
+    results, graph = [], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results.append(add2.elementwise("x + 11", inputs=["x"])(x))
+    graph.replay()
+    torch.empty(1, device="cuda")  # The thread then has no need to ask CUDA for memory.
+    work = lambda: results.extend([add2.elementwise("x + 12", inputs=["x"])(x), add2.add(x, x)])
+    for _ in range(2):
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    print(*(int(y[0]) for y in results))
+"""
+
+
+def test_first_calls_in_a_capture_a_new_thread_and_several_ranks_with_no_toolkit(tmp_path):
+    hidden = {"ADD2_CACHE_DIR": tmp_path, "PATH": "", "CUDA_HOME": tmp_path, "CXX": "none"}
+    with ThreadPoolExecutor() as pool:
+        outputs = list(pool.map(lambda _: run_python(FIRST_CALLS, **hidden), range(3)))
+    assert outputs == ["13 14 4 14 4\n"] * 3
+
+
+def test_without_nvrtc_there_is_torchs_result_or_a_clear_error(tmp_path):
+    code = """
+        import sys, pytest, torch, add2, add2._runtime
+        sys.platform = "win32"  # So that it looks for a library that is not here.
+        x = torch.randn(2048, 1024, device="cuda")
+        for low in (x, x.half(), x.bfloat16().T.contiguous().T):
+            add2.add(low, x.long()), add2.gated_add(low, x[0], low), add2.sigmoid(low)
+        assert add2._runtime.nvrtc._library.cache_info().misses == 0
+        with pytest.warns(UserWarning, match="NVRTC"):
+            assert torch.equal(add2.sigmoid(x.double()), x.double().sigmoid())
+        with add2.enabled(), pytest.warns(UserWarning, match="NVRTC"):
+            assert (x.int() * x[0].int()).sum() == (x.int().cpu() * x[0].int().cpu()).sum()
+        with pytest.raises(RuntimeError, match="found no NVRTC"):
+            add2.elementwise("x", inputs=["x"])(x)
+        print("done")
+    """
+    assert run_python(code, ADD2_CACHE_DIR=tmp_path) == "done\n"

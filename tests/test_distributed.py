@@ -1,4 +1,4 @@
-"""DTensor and DDP, on two gloo ranks."""
+"""DTensor, DDP and FSDP, on two gloo ranks."""
 
 import contextlib
 import sys
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import add2
+from support import taking
 from tables import OPERATORS
 
 
@@ -41,9 +42,9 @@ def lists_keep_the_sharding(mesh):
         torch.testing.assert_close([x.full_tensor() for x in tensors], whole)
 
 
-def ddp_weights(context):
+def weights_after_training(wrap, context):
     torch.manual_seed(0)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.TransformerEncoderLayer(16, 2, 32))
+    model = wrap(torch.nn.TransformerEncoderLayer(16, 2, 32))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     torch.manual_seed(dist.get_rank())
     with context:
@@ -55,14 +56,18 @@ def ddp_weights(context):
 
 
 def one_rank(rank, rendezvous):
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+
     dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=2)
     torch.manual_seed(0)
     mesh = dist.init_device_mesh("cpu", (2,))
     operators_keep_the_sharding(mesh)
     lists_keep_the_sharding(mesh)
-    assert all(
-        map(torch.equal, ddp_weights(add2.enabled("cpu")), ddp_weights(contextlib.nullcontext()))
-    )
+    for wrap in (DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+        expected = weights_after_training(wrap, contextlib.nullcontext())
+        assert all(map(torch.equal, weights_after_training(wrap, taking("cpu")), expected))
+        assert all(add2.stats()[name].taken for name in ("add", "mul", "copy"))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 import pydoc
 import threading
@@ -299,6 +300,44 @@ def test_threads(op, device):
     for thread in threads:
         thread.join()
     assert results == [True] * 80
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+        import os, signal, numpy as np, torch, add2
+        torch.set_num_threads(2)
+        x = np.ones(2**20)
+        add2.add(x, x)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(add2.add(x, x)[-1]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(code) == "2\n"
+
+
+def test_small_stacks(device):
+    code = """
+        import sys, threading, torch, add2
+        a = torch.randn(300, 300, device=sys.argv[1])
+        def work():
+            add2.foreach_add_([a.clone()], [a])
+            with add2.enabled(a.device):
+                print(torch.equal(add2.add(a, a.T), a + a.T))
+        threading.stack_size(128 << 10)
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code, device) == "True\n"
+
+
+@each_operator
+def test_compiled_autograd(op):
+    operands = op.samples("cpu", requires_grad=True)
+    loss = op.function(*operands).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close(tuple(x.grad for x in operands), gradients(op.reference, operands))
 
 
 def test_modules_survive_pickle_and_deepcopy():

@@ -1,21 +1,26 @@
 """add2.elementwise: values, derivatives, torch's features, errors and the cache."""
 
 import copy
+import itertools
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch import tensor as T
 from torch.testing import assert_close
 
 import add2
-from support import FLOATS, ROOT, label, random, run_python
+from support import FLOATS, ROOT, label, operators_run, random, run_python, same_bits
 from tables import LAYOUTS
 
 swiglu = add2.elementwise("x * sigmoid(x) * y", inputs=("x", "y"))
+mul = add2.elementwise("x * y", inputs=("x", "y"))
 
 
 def reference(x, y):
@@ -54,33 +59,100 @@ def test_promotion_and_numbers(device):
     assert_close(swiglu(x.long(), 2), reference(x.long(), 2))
 
 
-UNARY = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh
-    asinh atanh erf erfc sigmoid abs floor ceil trunc round relu"""
-FORMULAS = {
-    **{
-        f"{name}(x) * y": lambda x, y, name=name: getattr(torch, name)(x) * y
-        for name in UNARY.split()
-    },
-    **{
-        f"{name}(x, y)": getattr(torch, name)
-        for name in ("pow", "atan2", "hypot", "fmod", "copysign", "fmax", "fmin", "max", "min")
-    },
-    "acosh(1 + x) - cbrt(y)": lambda x, y: torch.acosh(1 + x) - y ** (1 / 3),
-    "std::exp(-x) / expf(y)": lambda x, y: torch.exp(-x) / torch.exp(y),
-    "x > 0.5 ? x * y : 0": lambda x, y: torch.where(x > 0.5, x * y, 0),
-    "(x < y) * pow(x, 3) + pow(2, y) * sqrt(2.0)": lambda x, y: (x < y) * x**3 + 2**y * 2**0.5,
-    "fma(x, y, clamp(x, 0.25, 0.75)) * M_PI": lambda x, y: (x * y + x.clamp(0.25, 0.75)) * torch.pi,
-}
+def test_numbers_follow_torchs_rules(device):
+    compiled = torch.compile(mul, fullgraph=True, backend="aot_eager")
+    with torch.device(device):
+        tensors = [T([0.01], dtype=torch.float16), T(3, dtype=torch.float16), T([3]), T([0.1]).double()]
+    for x, number in itertools.product(tensors, [65536.0, 0.1, 3, np.float32(1.5), np.int64(2)]):
+        torch.compiler.reset()
+        expected = x * number if x.is_floating_point() else x * float(number)
+        for function in (mul, compiled, torch.vmap(mul, (0, None)) if x.dim() else mul):
+            assert same_bits(function(x, number), expected), (x, number)
 
 
-def test_every_function_and_its_derivative(device):
-    """One kernel for all, since each costs seconds to compile: `which` picks the formula."""
-    chain = " ".join(f"which == {i} ? ({text}) :" for i, text in enumerate(FORMULAS)) + " 0"
-    operator = add2.elementwise(chain, inputs=("x", "y", "which"))
-    operands = list(torch.rand(2, 200, dtype=torch.float64, device=device) * 0.9 + 0.05)
-    for i, (text, function) in enumerate(FORMULAS.items()):
-        actual = value_and_gradients(lambda x, y, i=i: operator(x, y, i), operands)
-        assert_close(actual, value_and_gradients(function, operands), msg=text)
+def test_a_number_that_changes_compiles_twice(device):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x, rate: mul(x, rate), fullgraph=True, backend=counter)
+    x = torch.randn(5, device=device)
+    assert all(same_bits(compiled(x, 0.1 * i + 0.05), x * (0.1 * i + 0.05)) for i in range(12))
+    assert counter.frame_count == 2
+
+
+def test_a_number_that_is_saved_keeps_its_value(device):
+    x = torch.ones(2, device=device, requires_grad=True)
+    first, second = mul(x, 2.0), mul(x, 5.0)
+    with torch.autograd.graph.save_on_cpu():
+        third = mul(x.half() / 100, 65536.0)
+    assert [torch.autograd.grad(y.sum(), x)[0][0].item() for y in (first, second)] == [2, 5]
+    assert torch.autograd.grad(third, x, torch.full_like(third, 0.5))[0][0].item() == 327.75
+
+
+def test_a_flat_side_has_no_slope(device):
+    x = torch.tensor([-1.0, 4.0], device=device)
+    for text in ("max(x, 0)", "relu(x)", "fmax(0, x)", "clamp(x, 0, 9)", "(x > 0 ? x : 0)"):
+        operator = add2.elementwise(f"sqrt({text}) + sqrt(floor(x) - floor(x))", inputs=("x",))
+        assert value_and_gradients(operator, [x])[1].tolist() == [0, 0.25], text
+
+
+def test_an_input_without_a_tangent_does_not_count(device):
+    power = add2.elementwise("pow(x, p)", inputs=("x", "p"))
+    x = torch.tensor([-3.0], device=device)
+    for p in (2.0, torch.tensor(2.0, device=device)):
+        assert torch.func.jvp(lambda x, p=p: power(x, p), (x,), (torch.ones_like(x),))[1] == -6
+
+
+def test_only_needed_gradients_are_computed_and_one_broadcast_at_a_time(device):
+    modulate = add2.elementwise("x * (1 + scale) + shift", inputs=("x", "scale", "shift"))
+
+    def full_size_tensors_alive(function, needs):
+        shapes = [(4, 512, 256), (4, 1, 256), (4, 1, 256)]
+        leaves = [torch.randn(s, device=device, requires_grad=n) for s, n in zip(shapes, needs, strict=True)]
+        result = function(*leaves)
+        grad = torch.ones_like(result)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.autograd.grad(result, [x for x in leaves if x.requires_grad], grad)
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        sizes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+        return round(max(itertools.accumulate(sizes)) / result.nbytes)
+
+    for needs in [(True, True, True), (True, False, False), (False, True, True)]:
+        eager = full_size_tensors_alive(lambda x, scale, shift: x * (1 + scale) + shift, needs)
+        assert full_size_tensors_alive(modulate, needs) == 1 <= eager
+
+
+@pytest.mark.parametrize(
+    ("expression", "cause"),
+    [
+        *((text, "integers") for text in ("pow(x, 1/3)", "-1/2 * x", "x + (1 + 2) / 4", "2*1/3")),
+        ("x // y", "comment"),
+        ("0 < x < 1", "chained"),
+        ("x + y, x - y", "tuple"),
+        ("(x, y)", "tuple"),
+    ],
+)
+def test_python_written_as_cpp_is_pointed_out(expression, cause):
+    with pytest.warns(UserWarning, match=cause):
+        add2.elementwise(expression, inputs=("x", "y"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_ordinary_cpp_is_not():
+    for text in ("x * 1/3", "x / 2 / 3", "1.0/3 + 1/3.f + 1e-3/2 + 4/2", "0 < x && x < 1", "1/(1 + x)",
+                 "x < y ? x < 0 : y < 0", "std::max(x, y) /* a // b, c */", "(x < 0) == (y < 0)"):  # fmt: skip
+        add2.elementwise(text, inputs=("x", "y"))
+
+
+def test_the_profiler_shows_the_name():
+    named = add2.elementwise("x * y", inputs=("x", "y"), name="product")
+    assert operators_run(lambda: named(torch.ones(()), 2.0))[-1] == "add2::product"
+
+
+def test_a_program_exported_before_numbers_were_marked_still_runs():
+    operator = getattr(torch.ops.add2, "elementwise_622c8f3a33f2")
+    assert operator(torch.full((1,), 3.0), torch.tensor(2.0)) == 6
 
 
 def test_an_infinite_slope_does_not_reach_other_inputs():
@@ -161,12 +233,17 @@ def test_bad_calls(device):
 
 
 @pytest.mark.parametrize(
-    ("expression", "shown"), [("x * sigmod(x)", "sigmod"), ("x +", "expected")]
+    ("expression", "shown"), [("x * sigmod(x)", "sigmod"), ("x +", "expected"), ("x ** 2", "pow")]
 )
 def test_a_wrong_expression_shows_the_compilers_line(expression, shown, device):
     with pytest.raises(RuntimeError, match=f"<expression>.*error.*{shown}") as error:
         add2.elementwise(expression, inputs=("x",))(torch.ones(1, device=device))
     assert len(str(error.value).splitlines()) <= 4
+
+
+def test_an_input_named_as_a_macro_is_explained(device):
+    with pytest.raises(RuntimeError, match="`NAN` has the name of a C macro"):
+        add2.elementwise("NAN + 1", inputs=("NAN",))(torch.ones(1, device=device))
 
 
 def test_a_missing_compiler_is_named(monkeypatch):
@@ -200,7 +277,7 @@ def test_the_cache_survives_races_kills_and_corruption(tmp_path):
         for _ in range(3)
     ]
     assert [rank.communicate()[0] for rank in ranks] == [b"42.0\n"] * 3
-    (entry,) = Path(tmp_path, "elementwise").iterdir()
+    (entry,) = Path(tmp_path, "kernels").iterdir()
     assert entry.parent.stat().st_mode & 0o077 == 0
 
     written = entry.stat().st_mtime_ns
@@ -211,3 +288,18 @@ def test_the_cache_survives_races_kills_and_corruption(tmp_path):
     use()
     use(CXX="c++ -DANOTHER_FLAG")
     assert len(list(entry.parent.iterdir())) == 2
+
+
+def test_containers(tmp_path):
+    def use(**variables):
+        defaults = {"HOME": tmp_path / "home", "XDG_CACHE_HOME": None, "TMPDIR": tmp_path}
+        assert run_python(USE, **defaults | variables) == "42.0\n"
+
+    use(ADD2_CACHE_DIR="~/cache")
+    assert not (ROOT / "~").exists()
+    shutil.copytree(tmp_path / "home/cache", tmp_path / "copy")
+    use(ADD2_CACHE_DIR=tmp_path / "copy", HOME=None, CXX="no-such-compiler")
+
+    (tmp_path / "file").touch()  # Not even root can make a folder in it.
+    use(ADD2_CACHE_DIR=None, HOME=tmp_path / "file")
+    use(ADD2_CACHE_DIR=tmp_path / "file")

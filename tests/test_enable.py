@@ -1,26 +1,29 @@
 """add2.enable(): the mechanism, and that it changes no bit."""
 
-import random
+import itertools
+import os
+import re
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
 
 import add2
-import fuzz
 import support
-from support import assert_same, run_python
-
-FORMS = ("add.Tensor", "add_.Tensor", "add.out")
+from support import Appetite, assert_same, run_python, taking
 
 
 def is_on(device):
     """Whether the dispatcher's table holds our kernel, which must be so for all forms or none."""
-    tables = (torch._C._dispatch_dump(f"aten::{form}").splitlines() for form in FORMS)
+    forms = itertools.chain(*add2._C.takeover_forms().values())
+    tables = (torch._C._dispatch_dump(form).splitlines() for form in forms)
     (answer,) = {
-        any(line.startswith(f"{device.upper()}:") and "override.cpp" in line for line in table)
+        any(line.startswith(f"{device.upper()}:") and "takeover.cpp" in line for line in table)
         for table in tables
     }
+    assert answer == add2.is_enabled(device)
     return answer
 
 
@@ -61,12 +64,107 @@ def test_exit_while_enabled():
     )
 
 
-def test_our_kernel_is_what_runs_on_the_cpu():
-    """torch's own would make a cast copy."""
-    a, b = torch.ones(3), torch.ones(3, dtype=torch.bfloat16)
-    assert "aten::to" in support.operators_run(lambda: a + b)
-    with add2.enabled("cpu"):
-        assert support.operators_run(lambda: a + b) == ["aten::add"]
+def test_the_counts_and_the_profiler_show_what_was_ours(device):
+    a, b = torch.ones(3, device=device), torch.ones(3, dtype=torch.bfloat16, device=device)
+    with taking(device, Appetite.GAINS):
+        calls = [lambda: a + b, lambda: a.add_(b), lambda: torch.add(a, b, out=a)]
+        calls[0]()  # The first use also checks the operator.
+        for call in calls:
+            assert support.operators_run(call)[1:] == ["add2::add"]
+        a[:0] + b[:0]
+    a + b
+    counts = add2.stats(reset=True)
+    assert (counts["add"].taken, counts["add"].left, counts["mul"]) == (4, 1, (0, 0))
+    assert str(counts).split() == ["add2", "taken", "left", "add", "4", "1"]
+    assert not any(map(any, add2.stats().values()))
+
+
+def test_exclude(device):
+    a = torch.ones(3, device=device)
+    with taking(device, exclude=["mul"]):
+        a * a + a
+        with add2.enabled(device, exclude=["add"]):
+            a * a + a
+        a * a + a
+    assert (add2.stats()["add"].taken, add2.stats()["mul"].taken) == (2, 1)
+    with pytest.raises(ValueError, match=r"'matmul'.*mul, neg"):
+        add2.enable(device, exclude=["add", "matmul"])
+    assert not is_on(device)
+
+
+def test_another_librarys_kernel_is_left_alone():
+    code = """
+        import pytest, torch, add2
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("add.Tensor", lambda a, b, alpha=1: torch.full_like(a, 7), "CPU")
+        with pytest.warns(UserWarning, match="leaves add on cpu alone"):
+            add2.enable("cpu")
+        x = torch.ones(1)
+        print((x + x).item(), (x * x).item(), add2.stats()["mul"].taken)
+    """
+    assert run_python(code) == "7.0 1.0 1\n"
+
+
+def test_an_operator_that_differs_at_first_use_is_left_to_torch(device):
+    a, state = torch.full((3,), 2.0, device=device), torch.get_rng_state()
+    with taking(device, spoiled="mul"), warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert [(a * a + a).tolist() for _ in range(2)] == [[6] * 3] * 2
+    (warning,) = heard
+    assert "leaves `mul` to torch" in str(warning.message)
+    assert (add2.stats()["mul"], add2.stats()["add"]) == ((0, 2), (2, 0))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_verify_raises_at_a_differing_bit(device):
+    a = torch.ones(2, 3, device=device)
+    with taking(device, Appetite.EVERYTHING, spoiled="mul", verify=True):
+        assert a.add_(a).add_(a)._version == 2 and a.unique() == 4
+        for call in (torch.mul, torch.Tensor.mul_):
+            with pytest.raises(RuntimeError, match=r"`mul`.*Float of shape \[3, 2\] and strides \[1, 3\]"):
+                call(a.T, a.T)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_first_use_inside_a_capture_is_left_to_torch(verify):
+    a, graph = torch.ones(3, device="cuda"), torch.cuda.CUDAGraph()
+    with taking("cuda", verify=verify):
+        a + a
+        with torch.cuda.graph(graph):
+            result = (a + a) * a
+    graph.replay()
+    assert result.sum() == 6 and (add2.stats()["add"], add2.stats()["mul"]) == ((2, 0), (0, 1))
+
+
+@pytest.fixture
+def program(tmp_path):
+    (tmp_path / "neighbour.py").write_text("STATUS = 3")
+    (tmp_path / "program.py").write_text(
+        "import sys, torch, add2, neighbour\n"
+        "x = torch.ones(3)\n"
+        "print(__name__, sys.argv[1:], add2.is_enabled(), (x * x + x).sum().item())\n"
+        "sys.exit(neighbour.STATUS if sys.argv[1:] else 0)\n"
+    )
+    return tmp_path / "program.py"
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_run(as_module, program):
+    named = ["-m", "program"] if as_module else [program]
+    command = [sys.executable, "-m", "add2", "run", "--verify", "--exclude", "add,cat", *named]
+    path = os.pathsep.join([str(support.ROOT), *sys.path, *[str(program.parent)] * as_module])
+    done = subprocess.run(
+        [*command, "--verify", "-h"], capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path}
+    )
+    assert (done.returncode, done.stdout) == (3, "__main__ ['--verify', '-h'] True 6.0\n")
+    assert re.search(r"\nmul +1 +0\n", done.stderr) and "\nadd " not in done.stderr
+
+
+def test_run_under_torchrun(program):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    assert support.run(*torchrun, *local, "-m", "add2", "run", program).count("True") == 2
 
 
 @pytest.mark.cuda
@@ -79,18 +177,6 @@ def test_our_kernel_is_what_runs_inside_a_convolution():
         convolution(x)
         torch.cuda.synchronize()
     assert any("add2::cuda::kernel" in event.name for event in profile.events())
-
-
-def test_random_calls_are_unchanged(device, monkeypatch):
-    def switched_on(function):
-        return add2.enabled(device)(function)
-
-    monkeypatch.setattr(add2, "add", switched_on(torch.add))
-    monkeypatch.setattr(add2, "add_", switched_on(torch.Tensor.add_))
-    rng = random.Random(3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert sum(fuzz.check_case(rng, device) for _ in range(2000)) > 1000
 
 
 def test_rounding_versions_and_errors_are_torchs(device):
@@ -127,7 +213,8 @@ def test_a_model_trains_to_the_same_bits(device):
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         expected = train()
-        with add2.enabled(device):
+        with taking(device):
             actual = train()
+    assert all(add2.stats()[name].taken > 10 for name in ("add", "mul", "div", "copy"))
     for pair in zip(actual, expected, strict=True):
         assert_same(*pair)

@@ -150,6 +150,14 @@ def test_the_whole_list_is_checked_first(operator, with_grad, device):
     operator([], [])
 
 
+def test_a_pair_that_torch_refuses_leaves_the_list_unwritten(device):
+    first, rare = torch.zeros(3, device=device), torch.ones(3, device=device).to(torch.uint16)
+    for target, other in [(rare, rare), (first.to_sparse(), first + 1)]:
+        with pytest.raises(RuntimeError, match="at index 1"):
+            add2.foreach_add_([first, target], [first + 1, other])
+    assert not first.any()
+
+
 def test_bad_weights(device):
     x = [torch.ones(3, device=device)]
     with pytest.raises(RuntimeError, match="`weight` must be a number or a real 0-dim"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -52,7 +53,9 @@ def installed(tmp_path_factory):
     installation = Installation(folder)
     options = ["--no-index", "--no-deps", "--no-cache-dir", "--target", installation.site]
     sdist = next(folder.glob("*.tar.gz"))
-    run(sys.executable, "-m", "pip", "install", *options, sdist, cwd=folder, **ARCHITECTURE)
+    launched = f"env {os.environ.get('CXX', 'c++')}"  # As `ccache g++` is.
+    pip = [sys.executable, "-m", "pip", "install", *options, sdist]
+    run(*pip, cwd=folder, CXX=launched, **ARCHITECTURE)
     return installation
 
 
@@ -66,10 +69,11 @@ def test_it_works_outside_the_checkout(installed):
     assert [path.startswith(str(installed.site)) for path in paths.split()] == [True, True]
 
 
-def test_it_is_pinned_to_the_torch_that_it_was_built_for(installed):
-    major, minor = torch.__version__.split(".")[:2]
+def test_it_never_asks_for_another_torch(installed):
     metadata = next(installed.site.glob("add2-*/METADATA")).read_text()
-    assert f"Requires-Dist: torch=={major}.{minor}.*" in metadata
+    assert re.findall("Requires-Dist: (torch.*)", metadata) == ["torch>=2.11"]
+    wheel = next(installed.site.glob("add2-*/WHEEL")).read_text()
+    assert f"Build: 0torch{'.'.join(torch.__version__.split('.')[:2])}" in wheel
 
 
 def test_a_changed_torch_is_explained(installed):

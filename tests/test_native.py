@@ -10,13 +10,16 @@ ROUTES = {
     "offset",
     "scattered",
     "scattered_any_dtypes",
+    "scattered_any_rank",
     "patches",
+    "rows",
+    "broadcast",
     "tiled_packs",
     "tiled_elements",
     "narrow_interleaved",
     "narrow_planar",
     "batched",
-    *(f"strided_{access}" for access in ("aligned", "shifted", "splat", "gather", "constant")),
+    *(f"strided_{access}" for access in ("aligned", "shifted", "splat", "gather", "number")),
 }
 
 

@@ -1,7 +1,10 @@
 """Every operator on every layout, dtype and device, against torch."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import add2
 from support import FLOATS, label, operators_run, random, same_bits
@@ -122,6 +125,35 @@ def test_gradients_to_second_order(op, device):
         op.function, operands, check_forward_ad=True, check_batched_grad=True
     )
     assert torch.autograd.gradgradcheck(op.function, operands, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(lambda x, y, op=op: op.function(*[x, y, y][: op.arity]) for op in OPERATORS),
+        add2.AddFunction.apply,
+        lambda x, y: add2.SigmoidFunction.apply(x),
+        add2.elementwise("x * y", inputs=("x", "y")),
+    ],
+)
+def test_an_undefined_gradient_stays_undefined(function, device):
+    a, b = (torch.zeros(1, device=device, requires_grad=True) for _ in range(2))
+    checkpoint(lambda u, v: u * 1, a, function(a.sqrt(), b), use_reentrant=True).backward()
+    assert a.grad == 1 and b.grad is None
+
+
+@pytest.mark.parametrize("residual", [torch.bfloat16, torch.float32], ids=label)
+@pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True), (False, False)])
+def test_gated_add_has_eagers_gradients(residual, needs, device):
+    shapes = [(2, 700, 512), (2, 1, 512), (2, 700, 512)]
+    operands = list(map(random, shapes, [residual, torch.bfloat16, torch.bfloat16], [device] * 3))
+    leaves = [x.requires_grad_() for x, needed in zip(operands, (True, *needs), strict=True) if needed]
+    for grad in (random(shapes[0], residual, device), random(shapes[0][::-1], residual, device).permute(2, 1, 0)):
+        expected = torch.autograd.grad(operands[0] + operands[1] * operands[2], leaves, grad)
+        result = add2.gated_add(*operands)
+        assert all(map(same_bits, torch.autograd.grad(result, leaves, grad, retain_graph=True), expected))
+        ran = operators_run(partial(torch.autograd.grad, result, leaves, grad, retain_graph=True))
+        assert ran.count("aten::mul") == (sum(needs) == 1)
 
 
 @each_operator

@@ -84,4 +84,4 @@ def test_host_arrays_with_numbas_simulator():
 def test_models():
     pytest.importorskip("torchvision")
     table = script("benchmarks/models.py", "--models", "ResNet-50", "--batches", 2, "--seconds", 0)
-    assert table.count("ResNet-50, batch 2") == 2 + torch.cuda.is_available()
+    assert table.count("ResNet-50, batch 2") == 1

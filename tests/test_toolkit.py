@@ -1,11 +1,15 @@
-"""How the build finds nvcc, and what it compiles for."""
+"""How the build finds its compilers and its torch, and what it compiles for."""
 
+import os
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 import torch
 
 from add2._build import recipe, toolkit
+from support import ROOT, run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts")
 
@@ -41,3 +45,53 @@ def test_without_a_gpu_a_default_list_is_compiled(tmp_path, monkeypatch):
     assert targets == {"sm_80", "sm_90", "sm_100", "sm_120", "compute_90"}
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
     assert recipe.architecture_flags(found) == []
+
+
+@pytest.fixture
+def prepare(tmp_path, monkeypatch):
+    from torch.utils import cpp_extension
+
+    def with_toolkit(release):
+        monkeypatch.setattr(cpp_extension, "CUDA_HOME", None)
+        monkeypatch.setattr(torch.version, "cuda", "12.6")
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+        monkeypatch.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "cuda", release)))
+        return recipe.prepare(ROOT, tmp_path / "build")
+
+    return with_toolkit
+
+
+def test_a_toolkit_that_is_too_old_is_refused_at_once(prepare):
+    with pytest.raises(RuntimeError, match=r"needs CUDA 12\.5.*is 12\.4"):
+        prepare("12.4")
+
+
+def test_nvcc_is_given_the_chosen_compiler_and_no_second_openmp_is_linked(prepare, monkeypatch):
+    monkeypatch.setenv("CXX", "echo g++-13")
+    build = prepare("12.6")
+    (script,) = (flag.removeprefix("-ccbin=") for flag in build.nvcc_flags if "-ccbin" in flag)
+    assert script == os.environ["CXX"] and run(script, "-c") == "g++-13 -c\n"
+    assert not any("openmp" in flag for flag in build.cxx_flags + build.link_flags)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_an_empty_target_does_not_borrow_the_torch_on_the_path(by_flag, tmp_path):
+    for name in ("target", "throwaway"):
+        venv.create(tmp_path / name, symlinks=True)
+    (tmp_path / "build.py").write_text(
+        f"import sys, importlib.util; sys.path.append({str(ROOT / 'add2')!r})\n"
+        "import _build.backend\n"
+        "print(importlib.util.find_spec('torch'), any('target' in path for path in sys.path))"
+    )
+    (tmp_path / "uv").write_text("#!/bin/sh\nthrowaway/bin/python build.py\nexit\n")
+    (tmp_path / "uv").chmod(0o755)
+    output = run(
+        tmp_path / "uv",
+        *(["--python", "target"] if by_flag else []),
+        cwd=tmp_path,
+        PATH=f"{Path(sys.executable).parent}:{os.defpath}",
+        VIRTUAL_ENV=None if by_flag else tmp_path / "target",
+        PYTHONPATH=None,
+    )
+    assert output == "None True\n"

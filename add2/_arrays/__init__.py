@@ -6,7 +6,9 @@ import numpy as np
 from torch.overrides import is_tensor_like
 
 from .device import add_device_arrays
-from .host import add_host_arrays
+from .host import add_host_arrays, add_in_numpy
+
+__all__ = ["add_arrays", "add_in_numpy"]
 
 
 def _is_on_device(value: Any) -> bool:

@@ -21,13 +21,26 @@ def _new_like(model: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     raise TypeError(f"add2.add: cannot make a new {type(model).__name__}; pass `out`")
 
 
+def _interface_of(array: Any) -> dict[str, Any]:
+    cupy = sys.modules.get("cupy")
+    if cupy and isinstance(array, cupy.ndarray):
+        with array.device:  # It names the current stream of whichever device is current.
+            return array.__cuda_array_interface__
+    if hasattr(array, "__cuda_ndarray__"):  # Numba's calls a broadcast array dense.
+        return {**array.__cuda_array_interface__, "strides": array.strides}
+    return array.__cuda_array_interface__
+
+
 def add_device_arrays(input: Any, other: Any, alpha: Any, out: Any) -> Any:
     streams: list[int] = []
 
     def describe(name: str, value: Any) -> Any:
-        interface = getattr(value, "__cuda_array_interface__", None)
-        if interface is None:
+        if not hasattr(value, "__cuda_array_interface__"):
             return value
+        interface = _interface_of(value)
+        if np.dtype(interface["typestr"]).kind == "V":  # All that it can say of a bfloat16.
+            dtype = getattr(value, "dtype", interface["typestr"])
+            raise TypeError(f"add2.add: `{name}` has dtype {dtype}, which is not supported")
         if interface.get("mask") is not None:
             raise TypeError(f"add2.add: `{name}` is masked, which is not supported")
         streams.append(interface.get("stream") or _LEGACY_DEFAULT_STREAM)

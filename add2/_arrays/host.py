@@ -24,12 +24,19 @@ def new_output(inputs: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.nditer([*arrays, None], ["zerosize_ok"], op_dtypes=dtypes).operands[-1]
 
 
+def add_in_numpy(input: Any, other: Any, alpha: Any, out: Any, common: Any = None) -> Any:
+    """For subclasses, and for torch.compile, which traces NumPy but not us."""
+    if common is None:
+        plain = type(alpha) is int and alpha == 1
+        common = np.result_type(input, other) if plain else np.result_type(input, other, alpha)
+    scaled = other if alpha == 1 else np.multiply(alpha, other, dtype=common)
+    return np.add(input, scaled, out=out, dtype=common)
+
+
 def add_host_arrays(input: Any, other: Any, alpha: Any, out: Any) -> Any:
     common = common_dtype(input, other, alpha)
     if any(map(has_own_arithmetic, (input, other, out))):
-        return np.add(
-            input, other if alpha == 1 else np.multiply(alpha, other), out=out, dtype=common
-        )
+        return add_in_numpy(input, other, alpha, out, common)
 
     inputs = [input, other]
     target = out

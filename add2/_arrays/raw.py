@@ -73,7 +73,8 @@ def common_dtype(input: Any, other: Any, alpha: Any) -> np.dtype[Any]:
         dtype = getattr(value, "dtype", None)
         if dtype is not None and (dtype.kind not in "biufc" or dtype.char in "gG"):
             raise TypeError(f"add2.add: `{name}` has dtype {dtype}, which is not supported")
-    return np.result_type(*(getattr(value, "dtype", value) for value in named.values()))
+    # Not the dtypes of NumPy's own objects: NumPy 1 looks at a scalar's value.
+    return np.result_type(*(x.dtype if isinstance(x, Raw) else x for x in named.values()))
 
 
 def check_out(out: Raw, common: np.dtype[Any], *shapes: tuple[int, ...]) -> None:

@@ -1,8 +1,10 @@
 """The sources and flags, for setup.py and add2.jit alike."""
 
 import os
+import shlex
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,12 +23,22 @@ ENGINE_CXX_FLAGS = (
 )  # fmt: skip
 
 # Splitting lets the kernels of one file be optimised in parallel.
-ENGINE_NVCC_FLAGS = ["-O2", "--split-compile=0"]
+ENGINE_NVCC_FLAGS = ["-O2", "--split-compile=0", "--threads=0", "-Xfatbin=-compress-all"]
 if not WINDOWS:
     ENGINE_NVCC_FLAGS.append("-Xcompiler=-fvisibility=hidden")
 
-# at::parallel_for is compiled into its caller, and is serial without this.
-OPENMP_FLAGS = {"win32": ["/openmp"], "darwin": []}.get(sys.platform, ["-fopenmp"])
+# The file that builds the kernels that a functor's header lists.
+_KERNELS = """\
+#define ADD2_HEADER "add2/functors/{}"
+#define ADD2_BUILT_IN ADD2_BUILD
+#include "add2/cuda/launch.cuh"
+#include ADD2_HEADER
+"""
+
+OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
+
+# Each group of kernel/'s folders is compiled as one file: torch's headers take most of a file's time.
+GROUPS = {"takeover": ["takeover"], "operators": ["operators"], "python": ["python", "runtime"]}
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
 # which is why sm_75 is compiled only when it is present or asked for.
@@ -36,15 +48,24 @@ DEFAULT_ARCHITECTURES = {80: [80], 90: [90, 100, 120]}
 @dataclass(frozen=True)
 class Build:
     with_cuda: bool
-    sources: list[str]
+    neighbours: list[str]  # What is compiled beside kernel/add2.cpp and kernel/add2_kernel.cu.
     include_dir: str
     cxx_flags: list[str]
     nvcc_flags: list[str]
     link_flags: list[str]
 
+    def sources(self, *own: str) -> list[str]:
+        return [path for path in own if self.with_cuda or not path.endswith(".cu")] + self.neighbours
+
     @property
     def summary(self) -> str:
         return "the CPU and CUDA back ends" if self.with_cuda else "the CPU back end"
+
+    @property
+    def tag(self) -> str:
+        """For the wheel's file name, such as 0torch2.11cu13. A build tag must start with a digit."""
+        cuda = f"cu{torch.version.cuda.split('.')[0]}" if self.with_cuda and torch.version.cuda else "cpu"
+        return f"0torch{'.'.join(torch.__version__.split('.')[:2])}{cuda}"
 
     @property
     def record(self) -> dict[str, str | None]:
@@ -79,8 +100,44 @@ def _cudart_flags(found: toolkit.Toolkit, build_dir: Path) -> list[str]:
     return [f"-L{link.parent}"]
 
 
+def host_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or ("cl" if WINDOWS else "c++"), posix=not WINDOWS)
+
+
+def _write(path: Path, text: str) -> Path:
+    """Leaves an equal file alone, or ninja would compile it again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+    return path
+
+
+def _as_one_program(command: list[str], build_dir: Path) -> str:
+    """torch and nvcc take CXX for a program's name, so `ccache g++` needs a script."""
+    if len(command) == 1 or WINDOWS:
+        return command[0]
+    script = _write(build_dir.resolve() / "g++", f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    script.chmod(0o755)
+    return str(script)
+
+
+def _neighbours(root: Path, build_dir: Path, with_cuda: bool) -> Iterator[Path]:
+    def including(*paths: Path) -> str:
+        return "".join(f'#include "{path.resolve().as_posix()}"\n' for path in paths)
+
+    for group, folders in GROUPS.items():
+        files = [path for name in folders for path in sorted(root.glob(f"kernel/{name}/*.cpp"))]
+        yield _write(build_dir / f"{group}.cpp", including(*files))
+    if not with_cuda:
+        return
+    yield root / "kernel" / "naive_kernel.cu"
+    for header in sorted(root.glob("include/add2/functors/*.h")):
+        if "ADD2_BUILT_IN" in header.read_text():
+            yield _write(build_dir / f"{header.stem}.cu", _KERNELS.format(header.name))
+
+
 def prepare(root: Path, build_dir: Path) -> Build:
-    """Chooses the back ends, and points torch's extension builder at the toolkit."""
+    """Chooses the back ends, and points torch's extension builder at the compilers."""
     from torch.utils import cpp_extension
 
     found = toolkit.find(torch.version.cuda) if torch.version.cuda else None
@@ -90,22 +147,24 @@ def prepare(root: Path, build_dir: Path) -> Build:
             "Install that CUDA toolkit, or set CUDA_HOME.",
             stacklevel=2,
         )
-    # The .cu files take longest, and ninja starts with the first.
-    sources = sorted(root.glob("kernel/*.cu")) if found else []
-    sources += sorted(root.glob("kernel/*.cpp"))
-    cxx_flags, nvcc_flags, link_flags = [*ENGINE_CXX_FLAGS, *OPENMP_FLAGS], [], []
-    if not WINDOWS:
-        link_flags += OPENMP_FLAGS
+    if found and found.version < OLDEST_CUDA:
+        raise RuntimeError(
+            "add2 needs CUDA {}.{} or later, but {} is {}.{}. Set CUDA_HOME to a newer toolkit.".format(
+                *OLDEST_CUDA, found.home, *found.version
+            )
+        )
+    nvcc_flags = []
+    if os.environ.get("CXX"):
+        os.environ["CXX"] = _as_one_program(host_compiler(), build_dir)
+        nvcc_flags.append(f"-ccbin={os.environ['CXX']}")
     if found:
         cpp_extension.CUDA_HOME = str(found.home)
-        cxx_flags.append("-DADD2_WITH_CUDA")
-        nvcc_flags = [*ENGINE_NVCC_FLAGS, "--threads=0", "-Xfatbin=-compress-all", *architecture_flags(found)]
-        link_flags += _cudart_flags(found, build_dir)
+        nvcc_flags += [*ENGINE_NVCC_FLAGS, *architecture_flags(found)]
     return Build(
         with_cuda=found is not None,
-        sources=[source.as_posix() for source in sources],
+        neighbours=[path.as_posix() for path in _neighbours(root, build_dir, found is not None)],
         include_dir=str((root / "include").resolve()),
-        cxx_flags=cxx_flags,
+        cxx_flags=[*ENGINE_CXX_FLAGS, "-DADD2_WITH_CUDA" if found else "-DADD2_CPU_ONLY"],
         nvcc_flags=nvcc_flags,
-        link_flags=link_flags,
+        link_flags=_cudart_flags(found, build_dir) if found else [],
     )

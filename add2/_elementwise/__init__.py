@@ -1,18 +1,21 @@
 """A user's own operator, from one line of C++."""
 
+import functools
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._dispatch import check_tensors
+from .._dispatch import as_number, check_tensors
 from .._extension import C
-from . import cache, compiler
+from . import pitfalls
 from .registration import Registration
-from .source import Formula
+from .source import Formula, Pass
 
 
 class Elementwise:
@@ -21,24 +24,23 @@ class Elementwise:
     def __init__(self, formula: Formula) -> None:
         self.__name__ = formula.name
         self._formula = formula
-        self._kernels = C.UserOperator(
-            formula.name, formula.inputs, self._compile, lambda xs: self._registration.gradients(xs)
-        )
-        self._address = self._kernels.address
-        self._registration = Registration(formula, self._kernels.run)
+        self._pass_for = functools.cache(self._make_pass)
+        self._registration = Registration(formula, self._pass_for)
+        self._direct = self._pass_for(Pass.VALUE, 0).function()
 
     def __call__(self, *inputs: Tensor | float) -> Tensor:
         if is_dynamo_compiling():
-            return self._registration.forward_op(*self._as_tensors(inputs))
-        result = C.call_user_operator(self._address, inputs)
+            return self._registration.forward_op(*self._as_operands(inputs))
+        result = self._direct(*inputs)
         if result is NotImplemented:
-            tensors = self._as_tensors(inputs)
-            if any(isinstance(x, torch.fx.Proxy) for x in tensors):
-                return self._registration.forward_op(*tensors)
-            result = C.call_user_operator(self._address, tensors)
-            if result is NotImplemented:
-                result = self._registration.forward(*tensors)
-        return result
+            inputs = tuple(x.item() if isinstance(x, np.bool_) else as_number(x) for x in inputs)
+            result = self._direct(*inputs)
+        if result is not NotImplemented:
+            return result
+        *tensors, numbers = self._as_operands(inputs)
+        if any(isinstance(x, torch.fx.Proxy) for x in tensors):
+            return self._registration.forward_op(*tensors, numbers)
+        return self._registration.call(Pass.VALUE, 0, tensors, numbers)[0]
 
     def __repr__(self) -> str:
         return f"add2.elementwise({self._formula.expression!r}, inputs={self._formula.inputs})"
@@ -46,32 +48,39 @@ class Elementwise:
     def __reduce__(self) -> tuple[Any, ...]:
         return _operator, (self._formula.expression, self._formula.inputs, self._formula.name)
 
-    def _as_tensors(self, inputs: tuple[Any, ...]) -> list[Tensor]:
+    def _as_operands(self, inputs: tuple[Any, ...]) -> list[Any]:
+        """The arguments of the registered operator."""
         name, names = self._formula.name, self._formula.inputs
         if len(inputs) != len(names):
             raise TypeError(
                 f"add2.{name}: takes {len(names)} inputs {names}, but got {len(inputs)}"
             )
-        has_double = any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in inputs)
-        dtype = torch.float64 if has_double else torch.float32
-        tensors = [
-            torch.scalar_tensor(x, dtype=dtype, device="cpu") if isinstance(x, (int, float)) else x
-            for x in inputs
-        ]
+        tensors, numbers = list(inputs), 0
+        for i, x in enumerate(inputs):
+            # To torch.compile a NumPy scalar is an array.
+            if is_dynamo_compiling() and isinstance(x, np.ndarray) and x.ndim == 0:
+                tensors[i] = torch.as_tensor(x, device="cpu")
+            elif isinstance(x, (int, float, torch.SymInt, torch.SymFloat)):
+                # torch.compile follows a number through a product, but not into a new tensor.
+                tensors[i] = torch.ones((), dtype=torch.float64, device="cpu") * x
+            else:
+                continue
+            numbers += 1 << i
         check_tensors(name, **dict(zip(names, tensors, strict=True)))
-        return tensors
+        return [*tensors, numbers]
 
-    def _compile(self, on_cuda: bool, backward: bool, dtypes: list[torch.dtype]) -> int:
-        source = self._formula.source(backward, dtypes[0], dtypes[1:])
-        try:
-            if not on_cuda:
-                return cache.load(source, compiler.for_cpu())
-            gpus = range(torch.cuda.device_count())
-            return cache.load(
-                source, compiler.for_cuda({torch.cuda.get_device_capability(i) for i in gpus})
-            )
-        except RuntimeError as error:
-            raise RuntimeError(f"{self!r} could not be compiled:\n{error}") from None
+    def _make_pass(self, kind: Pass, chosen: int) -> "C.Expression":
+        formula = self._formula
+        return C.Expression(
+            formula.name,
+            formula.operands(kind, chosen),
+            len(formula.inputs),
+            kind.outputs(chosen),
+            formula.source(kind, chosen),
+            repr(self),
+            functools.partial(self._registration.call, kind, chosen),
+            functools.partial(self._pass_for, Pass.GRADIENT) if kind is Pass.VALUE else None,
+        )
 
 
 # Operators live as long as the process, as torch's do; autograd graphs count on that.
@@ -97,4 +106,7 @@ def elementwise(expression: str, *, inputs: Sequence[str], name: str | None = No
     """
     if isinstance(inputs, str) or not isinstance(inputs, Sequence):
         raise TypeError(f"add2.elementwise: `inputs` must be a sequence of names, not {inputs!r}")
-    return _operator(expression, tuple(inputs), "elementwise" if name is None else name)
+    operator = _operator(expression, tuple(inputs), "elementwise" if name is None else name)
+    for pitfall in dict.fromkeys(pitfalls.find(expression)):
+        warnings.warn(f"add2.elementwise({expression!r}): {pitfall}", stacklevel=2)
+    return operator

@@ -1,35 +1,26 @@
 """Registers an expression with torch, for all that cannot take the direct way to its kernels:
-torch.compile and export, torch.func, dispatch modes and tensor subclasses."""
+torch.compile and export, torch.func, dispatch modes and tensor subclasses.
+
+There a number is a 0-dim CPU tensor, and `numbers` has a bit for each operand that is one.
+"""
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .._extension import C
-from .source import Formula
+from .source import Formula, Pass
 
 
-def _new_outputs(operands: tuple[Tensor, ...], arity: int) -> list[Tensor]:
-    """Used by the real kernel and the fake one alike, so that they agree on strides."""
-    stand_ins = [x.new_empty((1,) * min(x.dim(), 1), device="meta") for x in operands[:arity]]
-    dtype = functools.reduce(torch.add, stand_ins).dtype
-    if not dtype.is_floating_point:
-        dtype = torch.get_default_dtype()
-    device = next((x.device for x in operands if x.device.type != "cpu"), operands[0].device)
-    # The operand that is broadcast least gives its memory order.
-    model = min(
-        torch.broadcast_tensors(*operands),
-        key=lambda x: sum(isinstance(s, int) and s == 0 for s in x.stride()),
-    )
-    count = 1 if len(operands) == arity else arity
-    return [torch.empty_like(model, dtype=dtype, device=device) for _ in range(count)]
+def _bits(flags: Sequence[object]) -> int:
+    return sum(1 << i for i, flag in enumerate(flags) if flag)
 
 
-def _batch_first(in_dims: tuple[int | None, ...], operands: tuple[Tensor, ...]) -> list[Tensor]:
+def _batch_first(in_dims: Sequence[int | None], operands: Sequence[Tensor]) -> list[Tensor]:
     """Under vmap an elementwise operator is itself, once the batch dimensions line up."""
     rank = max(x.dim() - (dim is not None) for x, dim in zip(operands, in_dims, strict=True))
     return [
@@ -39,73 +30,102 @@ def _batch_first(in_dims: tuple[int | None, ...], operands: tuple[Tensor, ...]) 
 
 
 class Registration:
-    def __init__(self, formula: Formula, run: Callable[[list[Tensor], list[Tensor]], None]) -> None:
-        self._formula, self._run = formula, run
+    def __init__(self, formula: Formula, pass_for: Callable[[Pass, int], "C.Expression"]) -> None:
+        self._formula, self._pass_for = formula, pass_for
         self._library = torch.library.Library(C.namespace, "FRAGMENT")
         arity = len(formula.inputs)
-        # torch.compile's caches know an operator by its name alone.
+        # torch.compile's caches, and exported programs, know an operator by its name alone.
         name = f"{formula.name}_{hashlib.sha256(repr(formula).encode()).hexdigest()[:12]}"
-        self.forward_op = self._define(name, arity, "Tensor", lambda outputs: outputs[0])
-        self._backward_op = self._define(f"{name}_backward", arity + 1, "Tensor[]", list)
+        self.forward_op = self._define(name, Pass.VALUE, arity)
+        derivative_ops = {
+            Pass.GRADIENT: self._define(f"{name}_backward", Pass.GRADIENT, arity + 1),
+            Pass.TANGENT: self._define(f"{name}_tangent", Pass.TANGENT, 2 * arity),
+        }
 
-        def save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            ctx.save_for_backward(*inputs)
-            ctx.save_for_forward(*inputs)
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+            *tensors, ctx.numbers = inputs
+            ctx.save_for_backward(*tensors)
+            ctx.save_for_forward(*tensors)
+            ctx.set_materialize_grads(False)
 
-        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-            return self.gradients([*ctx.saved_tensors, grad])
+        def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+            needed = 0 if grad is None else _bits(ctx.needs_input_grad)
+            if not needed:
+                return (None,) * (arity + 1)
+            value = pass_for(Pass.VALUE, 0)
+            return *value.gradients(ctx.saved_tensors, grad, needed, ctx.numbers), None
 
-        def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-            inputs = ctx.saved_tensors
-            slopes = self.gradients([*inputs, torch.ones((), device=inputs[0].device)])
-            return functools.reduce(torch.add, map(torch.mul, slopes, tangents))
+        def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+            # The operator has a place for every tangent, and ignores those that are not chosen.
+            given = [x if t is None else t for x, t in zip(ctx.saved_tensors, tangents, strict=False)]
+            chosen = _bits([t is not None for t in tangents])
+            return self.call(Pass.TANGENT, chosen, [*ctx.saved_tensors, *given], ctx.numbers)[0]
 
         def refuse(*_: Any) -> NoReturn:
             raise RuntimeError(
                 f"add2.elementwise: `{formula.name}` has a first but no second derivative"
             )
 
-        torch.library.register_autograd(
-            self.forward_op, backward, setup_context=save, lib=self._library
-        )
-        torch.library.register_autograd(self._backward_op, refuse, lib=self._library)
+        register_autograd = functools.partial(torch.library.register_autograd, lib=self._library)
+        register_autograd(self.forward_op, backward, setup_context=save)
         # torch.func and forward mode know autograd.Function, but not register_autograd.
-        self.forward = _function(name, lambda *xs: self.forward_op(*xs), save, backward, jvp)
-        self._backward = _function(
-            f"{name}_backward",
-            lambda *xs: tuple(self._backward_op(*xs)),
-            lambda ctx, inputs, output: None,
-            refuse,
-            refuse,
-        )
+        self._functions = {
+            Pass.VALUE: _function(name, lambda *xs: self.forward_op(*xs), save, backward, jvp)
+        }
+        for kind, operator in derivative_ops.items():
+            register_autograd(operator, refuse)
+            self._functions[kind] = _function(
+                operator.__name__,
+                lambda *xs, operator=operator: tuple(operator(*xs)),
+                lambda ctx, inputs, output: None,
+                refuse,
+                refuse,
+            )
 
-    def gradients(self, inputs_and_grad: list[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(self._backward(*inputs_and_grad))
+    def call(self, kind: Pass, chosen: int, operands: list[Tensor], numbers: int) -> list[Tensor]:
+        if kind is Pass.VALUE:
+            return [self._functions[kind](*operands, numbers)]
+        return list(self._functions[kind](*operands, numbers, chosen))
 
-    def _define(
-        self, name: str, operands: int, returns: str, result: Callable[[list[Tensor]], Any]
-    ) -> Any:
+    def _define(self, name: str, kind: Pass, count: int) -> Any:
         arity = len(self._formula.inputs)
+        all_inputs = 0 if kind is Pass.VALUE else (1 << arity) - 1
 
-        def real(*tensors: Tensor) -> Any:
-            outputs = _new_outputs(tensors, arity)
-            self._run(list(tensors), outputs)
-            return result(outputs)
+        def run(is_real: bool, *arguments: Any) -> Any:
+            # The dispatcher leaves out trailing arguments that have their default.
+            defaults = (0, all_inputs)
+            numbers, chosen = arguments[count:] + defaults[len(arguments) - count :]
+            operands = list(arguments[:count])
+            if kind is Pass.TANGENT:
+                operands[arity:] = [t for i, t in enumerate(operands[arity:]) if chosen >> i & 1]
+            step = self._pass_for(kind, chosen)
+            dtype = step.result_dtype(operands, numbers)
+            device = next((x.device for x in operands if not x.is_cpu), operands[0].device)
+            # The operand that is broadcast least gives its memory order.
+            model = min(
+                torch.broadcast_tensors(*operands),
+                key=lambda x: sum(isinstance(s, int) and s == 0 for s in x.stride()),
+            )
+            outputs = [
+                torch.empty_like(model, dtype=dtype, device=device)
+                for _ in range(kind.outputs(chosen))
+            ]
+            if is_real:
+                step.run_into(outputs, operands, numbers)
+            return outputs[0] if kind is Pass.VALUE else outputs
 
-        def fake(*tensors: Tensor) -> Any:
-            return result(_new_outputs(tensors, arity))
+        def batched(info: Any, in_dims: tuple[int | None, ...], *arguments: Any) -> Any:
+            operands = _batch_first(in_dims[:count], arguments[:count])
+            outputs = operator(*operands, *arguments[count:])
+            return outputs, 0 if isinstance(outputs, Tensor) else [0] * len(outputs)
 
-        def batched(info: Any, in_dims: tuple[int | None, ...], *tensors: Tensor) -> Any:
-            outputs = operator(*_batch_first(in_dims, tensors))
-            return outputs, 0 if isinstance(outputs, Tensor) else [0] * arity
-
-        parameters = ", ".join(f"Tensor x{i}" for i in range(operands))
-        self._library.define(
-            f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,)
-        )
-        self._library.impl(name, real, "CompositeExplicitAutograd")
+        tensors = ", ".join(f"Tensor x{i}" for i in range(count))
+        rest = ") -> Tensor" if kind is Pass.VALUE else f", int chosen={all_inputs}) -> Tensor[]"
+        schema = f"{name}({tensors}, int numbers=0{rest}"
+        self._library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self._library.impl(name, functools.partial(run, True), "CompositeExplicitAutograd")
         operator = getattr(getattr(torch.ops, C.namespace), name).default
-        torch.library.register_fake(operator, fake, lib=self._library)
+        torch.library.register_fake(operator, lambda *xs: run(False, *xs), lib=self._library)
         torch.library.register_vmap(operator, batched, lib=self._library)
         return operator
 

@@ -1,14 +1,12 @@
 """Writes the C++ source of one kernel of an expression."""
 
+import enum
 import re
 from dataclasses import dataclass
 
-import torch
+from .._runtime.messages import USER_FILE
 
-MAX_INPUTS = 7  # Backward has 2 n + 1 operands, and a plan has room for 16.
-
-# What the compiler calls the expression's lines in its messages.
-FILE_NAME = "<expression>"
+MAX_INPUTS = 7
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
@@ -21,28 +19,13 @@ _KEYWORDS = """
     xor xor_eq
 """
 
-_CPP_TYPES = {
-    torch.bool: "Bool",
-    torch.uint8: "uint8_t",
-    torch.int8: "int8_t",
-    torch.int16: "int16_t",
-    torch.int32: "int32_t",
-    torch.int64: "int64_t",
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-}
-
 _TEMPLATE = """\
-#define ADD2_REAL {real}
+#define ADD2_PASS {kind}
+#define ADD2_CHOSEN {chosen}
 #define ADD2_SLOPES {slopes}
-#include <tuple>
-#include "add2/dtype.h"
 #include "add2/expression/functions.h"
+{checks}
 namespace add2::expression::functions {{
-using Common = {common};
-using Stored = ::std::tuple<{stored}>;
 constexpr int kArity = {arity};
 ADD2_FN Dual formula({parameters}) {{
   return (
@@ -51,8 +34,19 @@ ADD2_FN Dual formula({parameters}) {{
 );
 }}
 }}
-#include "add2/expression/entry.h"
+#include "add2/expression/passes.h"
 """
+
+
+class Pass(enum.Enum):
+    """What a kernel computes. The last two are of some chosen inputs, given by a bit for each."""
+
+    VALUE = "Value"
+    GRADIENT = "Gradient"
+    TANGENT = "Tangent"
+
+    def outputs(self, chosen: int) -> int:
+        return chosen.bit_count() if self is Pass.GRADIENT else 1
 
 
 def _check_name(argument: str, name: object) -> None:
@@ -87,17 +81,27 @@ class Formula:
                 f"not {self.inputs}"
             )
 
-    def source(self, backward: bool, common: torch.dtype, operands: list[torch.dtype]) -> str:
-        """`operands` are the dtypes that the inputs, and then any gradient, are stored in."""
-        arity = len(self.inputs)
-        outputs = [common] * (arity if backward else 1)
+    def operands(self, kind: Pass, chosen: int) -> list[str]:
+        tangents = [f"tangent of {x}" for i, x in enumerate(self.inputs) if chosen >> i & 1]
+        return [*self.inputs, *(["grad"] if kind is Pass.GRADIENT else tangents)]
+
+    def source(self, kind: Pass, chosen: int) -> str:
+        mistakes = {
+            f"defined({name})": f"the input `{name}` has the name of a C macro; choose another"
+            for name in self.inputs
+        }
+        if "**" in re.sub(r"/\*.*?\*/|//[^\n]*", "", self.expression, flags=re.DOTALL):
+            mistakes["1"] = "C++ has no `**`; write pow(x, y)"
         return _TEMPLATE.format(
-            real="double" if common == torch.float64 else "float",
-            slopes=arity if backward else 0,
-            common=_CPP_TYPES[common],
-            stored=", ".join(_CPP_TYPES[dtype] for dtype in (*outputs, *operands)),
-            arity=arity,
+            kind=kind.value,
+            chosen=chosen,
+            slopes=0 if kind is Pass.VALUE else kind.outputs(chosen),
+            checks="".join(
+                f'#if {test}\n#line 1 "{USER_FILE}"\n#error {text}\n#endif\n'
+                for test, text in mistakes.items()
+            ),
+            arity=len(self.inputs),
             parameters=", ".join(f"Dual {name}" for name in self.inputs),
-            file_name=FILE_NAME,
+            file_name=USER_FILE,
             expression=self.expression,
         )

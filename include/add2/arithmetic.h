@@ -1,11 +1,13 @@
 // Arithmetic that functors need in a particular form.
 #pragma once
 
-#include <cmath>
-
 #include "add2/portable.h"
 
 namespace add2 {
+
+// Unsigned, so that an integer overflow wraps as it does in torch.
+template <class T>
+using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
 // A product that is rounded on its own: nvcc would fuse a plain one into the next addition.
 template <class T>
@@ -29,6 +31,15 @@ ADD2_FN T ordered_sum(T a, T b) {
   if constexpr (std::is_same_v<T, double>) return a + (a != a ? a : b);
 #endif
   return a + b;
+}
+
+template <class T>
+ADD2_FN T inverse_root(T x) {
+#ifdef __CUDA_ARCH__
+  return ::rsqrt(x);
+#else
+  return 1 / std::sqrt(x);
+#endif
 }
 
 // e^x within an ulp or two, without a call or a branch, so that CPU loops over it are vectorised.

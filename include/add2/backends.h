@@ -2,6 +2,7 @@
 // once, in a file that includes cpu/launch.h or cuda/launch.cuh and no torch header.
 #pragma once
 
+#include <stdexcept>
 #include <vector>
 
 #include "add2/cpu/tuning.h"
@@ -9,17 +10,26 @@
 
 struct CUstream_st;
 
+namespace add2 {
+
+// A call needs a kernel that was not built and could not be compiled. Nothing has been written.
+struct NoKernel : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace add2
+
 namespace add2::cpu {
 
 enum class Isa { Baseline, Avx2, Avx512 };
 
 // What the host program lends the CPU back end.
 struct Context {
-  using Task = void (*)(const void* state, int64_t begin, int64_t end);
+  using Task = void (*)(int64_t begin, int64_t end, void* state);
 
   Isa isa;
   // Covers [0, count) with calls of `task`, giving no thread fewer than `grain` items.
-  void (*parallel_for)(int64_t count, int64_t grain, Task task, const void* state);
+  void (*parallel_for)(int64_t count, int64_t grain, Task task, void* state);
   int64_t cached_bytes = tuning::kCachedBytes;  // Tests lower it, to stream small operands.
 };
 
@@ -31,12 +41,16 @@ struct LoopMode {
 };
 
 // Applies a functor to `n` elements of dense operands.
-using Loop = void (*)(const void* op, char* const* data, int64_t n, LoopMode mode);
+struct Loop {
+  void (*run)(const void* op, char* const* data, int64_t n, LoopMode mode);
+  // For each operand: what the loop reads or writes, and what it is cast to on the way.
+  DType dtype[kMaxOperands], through[kMaxOperands];
+};
 
 // The dtype that a loop works in is the common one, unless it would round a constant.
 inline DType loop_dtype(const Plan& plan) {
-  const bool is_narrow = plan.dtype == DType::Float16 || plan.dtype == DType::BFloat16;
-  return is_narrow && plan.has_constant() ? DType::Float32 : plan.dtype;
+  const bool has_16_bits = plan.dtype == DType::Float16 || plan.dtype == DType::BFloat16;
+  return has_16_bits && plan.has_constant() ? DType::Float32 : plan.dtype;
 }
 
 template <class Op>
@@ -56,16 +70,5 @@ void launch(const Plan& plan, const Op& op, Stream stream);
 
 // The virtual architectures that add's kernels were compiled for, such as 90.
 std::vector<int> architectures();
-
-// Dense pairs of the same two dtypes, none of which writes what another uses. See cuda/batched.h.
-struct Batch {
-  struct Pair {
-    char *target, *other;
-    int64_t numel;
-  };
-
-  DType target, other;
-  std::vector<Pair> pairs;
-};
 
 }  // namespace add2::cuda

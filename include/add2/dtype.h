@@ -38,11 +38,6 @@ enum class DType : uint8_t {
 };
 
 template <class T>
-struct Tag {
-  using type = T;
-};
-
-template <class T>
 inline constexpr DType dtype_of = DType::Bool;
 #define ADD2_CASE(name, T) \
   template <>              \
@@ -69,13 +64,25 @@ inline int size_of(DType dtype) {
   return kSizes[int(dtype)];
 }
 
+// The C++ type, as source code spells it.
+inline const char* name_of(DType dtype) {
+#define ADD2_CASE(name, T) #T,
+  static constexpr const char* kNames[] = {ADD2_FOR_EACH_DTYPE(ADD2_CASE)};
+#undef ADD2_CASE
+  return kNames[int(dtype)];
+}
+
 enum class Kind { Boolean, Integer, Floating, Complex };
 
+ADD2_FN constexpr Kind kind(DType dtype) {
+  return dtype == DType::Bool      ? Kind::Boolean
+         : dtype <= DType::Int64   ? Kind::Integer
+         : dtype <= DType::Float64 ? Kind::Floating
+                                   : Kind::Complex;
+}
+
 template <class T>
-inline constexpr Kind kind_of = dtype_of<T> == DType::Bool      ? Kind::Boolean
-                                : dtype_of<T> <= DType::Int64   ? Kind::Integer
-                                : dtype_of<T> <= DType::Float64 ? Kind::Floating
-                                                                : Kind::Complex;
+inline constexpr Kind kind_of = kind(dtype_of<T>);
 
 // torch's rule for implicit casts: never to an earlier kind.
 template <class From, class To>
@@ -89,7 +96,23 @@ template <class T>
 using Compute =
     std::conditional_t<is_float16<T>, float, std::conditional_t<std::is_same_v<T, Bool>, bool, T>>;
 
-// Rounds as torch does: every cast to a 16-bit float goes through float.
+template <class T>
+using Storable = std::conditional_t<std::is_same_v<T, bool>, Bool, T>;
+
+// torch narrows to 16 bits through float. From 2.16 on, a double is rounded to odd on the way,
+// which gives the result of a single rounding.
+template <class From>
+ADD2_FN float before_narrowing(From x) {
+  const float nearest = float(x);
+  if constexpr (std::is_same_v<From, double> && ADD2_TORCH >= 216) {
+    const uint32_t towards_zero = bit_cast<uint32_t>(nearest) - (std::fabs(nearest) > std::fabs(x));
+    return bit_cast<float>(towards_zero | (nearest < x || nearest > x));
+  } else {
+    return nearest;
+  }
+}
+
+// torch's cast, between any two dtypes.
 template <class To, class From>
 ADD2_FN To cast(From x) {
   if constexpr (std::is_same_v<To, From>) {
@@ -103,10 +126,14 @@ ADD2_FN To cast(From x) {
     } else {
       return {Real(x), Real(0)};
     }
+  } else if constexpr (kind_of<From> == Kind::Complex) {
+    return kind_of<To> == Kind::Boolean ? cast<To>(x.re != 0 || x.im != 0) : cast<To>(x.re);
   } else if constexpr (is_float16<To>) {
-    return narrow<To>(float(x));
+    return narrow<To>(before_narrowing(x));
   } else if constexpr (std::is_same_v<To, Bool>) {
     return {uint8_t(x != From(0))};
+  } else if constexpr (std::is_same_v<To, uint8_t> && kind_of<From> == Kind::Floating) {
+    return To(int64_t(x));
   } else {
     return To(x);
   }
@@ -116,8 +143,8 @@ ADD2_FN To cast(From x) {
 template <class T>
 ADD2_FN T round_to(DType dtype, T x) {
   if constexpr (kind_of<T> == Kind::Floating) {
-    if (dtype == DType::Float16) return widen(cast<Half>(x));
-    if (dtype == DType::BFloat16) return widen(cast<BFloat16>(x));
+    if (dtype == DType::Float16) return rounded<Half>(before_narrowing(x));
+    if (dtype == DType::BFloat16) return rounded<BFloat16>(before_narrowing(x));
     if (dtype == DType::Float32) return float(x);
   } else if constexpr (kind_of<T> == Kind::Integer) {
     if (dtype == DType::Bool) return x != 0;

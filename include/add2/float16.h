@@ -78,4 +78,15 @@ ADD2_FN uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
+// widen(narrow<T>(x)). A bfloat16 above a zero is that float already.
+template <class T>
+ADD2_FN float rounded(float x) {
+#if __CUDA_ARCH__ >= 800
+  const uint32_t pair = narrow_pair<T>(0, x);
+  return std::is_same_v<T, Half> ? widen(Half{uint16_t(pair >> 16)}) : bit_cast<float>(pair);
+#else
+  return widen(narrow<T>(x));
+#endif
+}
+
 }  // namespace add2

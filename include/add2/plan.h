@@ -3,12 +3,13 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <vector>
 
 #include "add2/scalar.h"
 
 namespace add2 {
 
-constexpr int kMaxOperands = 16;
+constexpr int kMaxOperands = 24;
 constexpr int kMaxRank = 64;  // Dimensions of size 1 are dropped, so no int64 count needs more.
 
 struct Operand {
@@ -24,12 +25,20 @@ struct Dim {
   int64_t stride[kMaxOperands];  // In elements; 0 where the operand is broadcast.
 };
 
+// Many calls on dense operands that differ in their addresses and lengths alone. None of them may
+// write what another uses.
+struct Batch {
+  std::vector<char*> data;  // Every operand of the first call, then of the second, and so on.
+  std::vector<int64_t> numel;
+};
+
 // To make one: add the outputs, then the inputs, then the dimensions, and call simplify().
 // Inputs are cast to the common `dtype`; results are rounded to it, then cast to their output's.
 struct Plan {
   DType dtype;
   int outputs = 0, operands = 0, rank = 0;
   int64_t numel = 1;
+  const Batch* batch = nullptr;  // On a GPU: stands in for the addresses and the dimensions.
   Operand operand[kMaxOperands];
   Dim dim[kMaxRank];  // The first output's fastest dimension first.
 
@@ -41,7 +50,7 @@ struct Plan {
     Plan plan(dtype);
     plan.add_output(output, dtype);
     (plan.add_input(inputs, dtype), ...);
-    plan.push_dim(plan.numel = n, [](int) { return 1; });
+    plan.make_dense(n);
     return plan;
   }
 
@@ -63,6 +72,11 @@ struct Plan {
     if (size > 1) push_dim(size, stride_of);
   }
 
+  // In place of add_dim() and simplify().
+  void make_dense(int64_t n) {
+    push_dim(numel = n, [](int) { return 1; });
+  }
+
   void simplify() {
     sort_dims();
     merge_dims();
@@ -72,7 +86,7 @@ struct Plan {
   }
 
   // Drops all but `size` steps of dimension d, from `start` on.
-  void narrow(int d, int64_t start, int64_t size) {
+  void slice(int d, int64_t start, int64_t size) {
     for (int k = 0; k < operands; ++k) {
       operand[k].data += start * dim[d].stride[k] * size_of(operand[k].dtype);
     }

@@ -24,7 +24,8 @@ class RandomPlan {
  public:
   add2::Plan plan;
 
-  RandomPlan(add2::DType common, int outputs, int operands, Random& random)
+  // `masks` has a bit for each operand that is a bool, whatever the common dtype.
+  RandomPlan(add2::DType common, int outputs, int operands, uint32_t masks, Random& random)
       : plan(common), random_(random), tidy_(random.chance(2)) {
     choose_sizes();
     const bool mixed = random.chance(4);
@@ -37,11 +38,14 @@ class RandomPlan {
         if (casts(plan.operand[0].dtype, common)) continue;
         --plan.operands;
       }
-      if (!is_output && random.chance(12)) {
+      const bool is_mask = masks >> k & 1;
+      if (!is_output && !is_mask && random.chance(12)) {
         plan.add_constant(add2::Scalar(1.001 * random.below(100)));
         continue;
       }
-      const add2::DType dtype = mixed ? choose_dtype(common, is_output) : common;
+      const add2::DType dtype = is_mask ? add2::DType::Bool
+                                : mixed ? choose_dtype(common, is_output)
+                                        : common;
       strides[k] = choose_strides(is_output);
       char* data = allocate(dtype, strides[k]);
       is_output ? plan.add_output(data, dtype) : plan.add_input(data, dtype);
@@ -74,15 +78,7 @@ class RandomPlan {
   }
 
  private:
-  static bool casts(add2::DType from, add2::DType to) {
-    bool allowed = false;
-    add2::visit(from, [&](auto a) {
-      add2::visit(to, [&](auto b) {
-        allowed = add2::can_cast<typename decltype(a)::type, typename decltype(b)::type>;
-      });
-    });
-    return allowed;
-  }
+  static bool casts(add2::DType from, add2::DType to) { return kind(from) <= kind(to); }
 
   add2::DType choose_dtype(add2::DType common, bool is_output) {
     for (;;) {

@@ -4,24 +4,22 @@
 //
 // Usage: sweep SEED CASES. Prints how often each route was taken.
 #include <cstdio>
-#include <map>
-#include <string>
 
 #include "add2/cpu/launch.h"
-#include "add2/cuda/batched.h"
 #include "add2/functors/add.h"
+#include "emulator.h"
 #include "random_plan.h"
 
 using namespace add2;
 
-// Stands for the operators with more than two inputs or more than one output.
+// Stands for the operators with many operands, of which some have types of their own.
 struct Fanout : Functor<3, 2> {
   template <class T>
   static constexpr bool kSupports = std::is_same_v<Compute<T>, float> && !std::is_same_v<T, Half>;
 
   template <class T>
-  ADD2_FN Array<T, 2> operator()(T a, T b, T c) const {
-    return {a - b, c - a};
+  ADD2_FN Tuple<T, bool> operator()(T a, T b, bool c) const {
+    return {c ? a - b : b, a < b};
   }
 };
 
@@ -32,84 +30,42 @@ struct SweptAdd : Add {
                                     std::is_same_v<T, float> || std::is_same_v<T, Complex<double>>;
 };
 
+namespace add2::cuda {
+
 template <>
-struct cuda::MixedSignatures<SweptAdd> {
-  using type = std::tuple<Signature<float, float, BFloat16, float>>;
-};
+struct BuiltFor<SweptAdd>
+    : Ahead<Uniform<kLayoutRoutes | routes(Route::Rows, Route::Batched), int8_t, BFloat16,
+                    Complex<double>>,
+            Uniform<kTypedRoutes, float>, Untyped<int8_t, float, Complex<double>>,
+            Mixed<kLayoutRoutes | routes(Route::Batched), float, float, BFloat16, float>,
+            Mixed<routes(Route::Batched), float, BFloat16, BFloat16, float>> {};
 
-std::map<std::string, int> taken;
+template <>
+struct BuiltFor<Fanout> : Ahead<Uniform<kLayoutRoutes, BFloat16>, Untyped<float>> {};
 
-template <class Route>
-void emulate(const Route& route) {
-  for (uint32_t block = 0; block < route.blocks; ++block) {
-    if constexpr (Route::kUsesSharedMemory) {
-      std::vector<char> shared(route.shared_bytes);
-      std::vector<typename Route::State> state(Route::kThreads);
-      for (int t = 0; t < Route::kThreads; ++t) route.load(block, t, shared.data(), state[t]);
-      for (int t = 0; t < Route::kThreads; ++t) route.store(shared.data(), state[t]);
-    } else {
-      for (int t = 0; t < Route::kThreads; ++t) route.run(block, t);
-    }
-  }
-}
-
-struct Emulator {
-  template <class Op, class Sig>
-  void operator()(const cuda::Narrow<Op, Sig>& route) const {
-    ++taken[route.operand[0].interleaved ? "narrow_interleaved" : "narrow_planar"], emulate(route);
-  }
-  template <class Op, class Sig>
-  void operator()(const cuda::Batched<Op, Sig>& route) const {
-    ++taken["batched"], emulate(route);
-  }
-  template <class Op, class Sig>
-  void operator()(const cuda::Flat<Op, Sig>& route) const {
-    ++taken["flat"], emulate(route);
-  }
-  template <class Op, class Sig>
-  void operator()(const cuda::Offset<Op, Sig>& route) const {
-    ++taken["offset"], emulate(route);
-  }
-  template <class Op, class Sig>
-  void operator()(const cuda::Strided<Op, Sig>& route) const {
-    const char* names[] = {"aligned", "shifted", "splat", "gather", "constant"};
-    ++taken[std::string("strided_") + names[int(route.operand[Op::kOutputs].access)]];
-    emulate(route);
-  }
-  template <class Op, class Sig, int Width>
-  void operator()(const cuda::Tiled<Op, Sig, Width>& route) const {
-    ++taken[Width > 1 ? "tiled_packs" : "tiled_elements"], emulate(route);
-  }
-  template <class Op, class Sig>
-  void operator()(const cuda::Scattered<Op, Sig>& route) const {
-    ++taken[route.kTyped ? "scattered" : "scattered_any_dtypes"], emulate(route);
-  }
-};
+}  // namespace add2::cuda
 
 template <class Op, class Common>
 void reference_element(const Plan& plan, const Op& op, const int64_t* offset) {
-  Array<Compute<Common>, Op::kInputs> arguments;
-  for (int k = Op::kOutputs; k < Op::kOperands; ++k) {
+  using Sig = Typed<Op, Common>;
+  const auto results = Sig::evaluate(op, [&](auto k) {
     const Operand& input = plan.operand[k];
-    auto& argument = arguments[k - Op::kOutputs];
+    using Value = typename Sig::template Value<k.value>;
+    if (input.is_constant()) return input.constant.as<Value>();
+    Value value{};
     visit(input.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
-      if (input.is_constant()) {
-        argument = input.constant.as<Compute<Common>>();
-      } else if constexpr (can_cast<T, Common>) {
-        argument = cast<Compute<Common>>(cast<Common>(reinterpret_cast<T*>(input.data)[offset[k]]));
-      }
+      value = Sig::template from_stored<k.value>(reinterpret_cast<T*>(input.data)[offset[k]]);
     });
-  }
-  const auto results = evaluate(op, arguments);
-  for (int k = 0; k < Op::kOutputs; ++k) {
+    return value;
+  });
+  static_for<0, Op::kOutputs>([&](auto k) {
     visit(plan.operand[k].dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
-      if constexpr (can_cast<Common, T>) {
-        reinterpret_cast<T*>(plan.operand[k].data)[offset[k]] = cast<T>(cast<Common>(results[k]));
-      }
+      reinterpret_cast<T*>(plan.operand[k].data)[offset[k]] =
+          Sig::template to_stored<k.value, T>(output<k.value>(results));
     });
-  }
+  });
 }
 
 // `plan` is not simplified, so this shares no index arithmetic with the engine.
@@ -133,14 +89,18 @@ void reference(const Plan& plan, const Op& op) {
   });
 }
 
-void in_two_halves(int64_t count, int64_t, cpu::Context::Task task, const void* state) {
-  task(state, count / 2, count);
-  task(state, 0, count / 2);
+void in_two_halves(int64_t count, int64_t, cpu::Context::Task task, void* state) {
+  task(count / 2, count, state);
+  task(0, count / 2, state);
 }
 
 template <class Op>
 bool agrees(const Op& op, DType common, Random& random) {
-  RandomPlan sample(common, Op::kOutputs, Op::kOperands, random);
+  uint32_t masks = 0;
+  static_for<0, Op::kOperands>([&](auto k) {
+    masks |= std::is_same_v<typename Typed<Op, float>::template Own<k.value>, Bool> << k;
+  });
+  RandomPlan sample(common, Op::kOutputs, Op::kOperands, masks, random);
   const auto expected = sample.outcome([&] { reference(sample.plan, op); });
   Plan plan = sample.plan;
   plan.simplify();
@@ -148,16 +108,12 @@ bool agrees(const Op& op, DType common, Random& random) {
   const bool has_avx2 = __builtin_cpu_supports("avx2");
   const auto isa = cpu::Isa(random.below(1 + has_avx2 + !!__builtin_cpu_supports("avx512vl")));
   const int64_t cached_bytes = random.chance(2) ? 0 : cpu::tuning::kCachedBytes;
-  const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::kMaxIndex,
+  const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::Limits().max_index,
                             /*magnification=*/1 << 23};
-  if (cuda::suits_patches(plan) && plan.operand[0].dtype != common && common != DType::Float32) {
-    ++taken["patches"];
-  }
   const bool on_cpu = expected == sample.outcome([&] {
     cpu::launch(plan, op, {isa, in_two_halves, cached_bytes});
   });
-  const bool on_gpu =
-      expected == sample.outcome([&] { cuda::route(plan, op, Emulator{}, limits); });
+  const bool on_gpu = expected == sample.outcome([&] { emulate(plan, op, limits); });
   if (!on_cpu || !on_gpu) {
     printf("mismatch in the %s\n", on_cpu ? "GPU routes" : "CPU back end");
     sample.print();
@@ -173,7 +129,16 @@ bool batch_agrees(const SweptAdd& add, Random& random) {
     for (auto& value : values) value = cast<typename decltype(tag)::type>(random.below(100));
     return values;
   };
-  cuda::Batch batch{dtype_of<Target>, dtype_of<Other>, {}};
+  const DType common = std::max(dtype_of<Target>, dtype_of<Other>);
+  const auto plan_of = [&](void* target, void* other, int64_t numel) {
+    Plan plan(common);
+    plan.add_output(target, dtype_of<Target>);
+    plan.add_input(target, dtype_of<Target>);
+    plan.add_input(other, dtype_of<Other>);
+    plan.make_dense(numel);
+    return plan;
+  };
+  Batch batch;
   std::vector<std::vector<Target>> actual, expected;
   std::vector<std::vector<Other>> others;
   for (int left = random.pick({3, 3, 3, 200}); left > 0; --left) {
@@ -183,16 +148,15 @@ bool batch_agrees(const SweptAdd& add, Random& random) {
     expected.push_back(actual.back());
     others.push_back(numbers(Tag<Other>{}, other_skip + numel));
     char* other = reinterpret_cast<char*>(&others.back()[other_skip]);
-    batch.pairs.push_back({reinterpret_cast<char*>(&actual.back()[skip]), other, numel});
-
-    Plan plan(std::max(batch.target, batch.other));
-    plan.add_output(&expected.back()[skip], batch.target);
-    plan.add_input(&expected.back()[skip], batch.target);
-    plan.add_input(other, batch.other);
-    plan.add_dim(numel, [](int) { return 1; });
-    reference(plan, add);
+    char* target = reinterpret_cast<char*>(&actual.back()[skip]);
+    batch.data.insert(batch.data.end(), {target, target, other});
+    batch.numel.push_back(numel);
+    reference(plan_of(&expected.back()[skip], other, numel), add);
   }
-  bool same = cuda::route_batch(batch, add, Emulator{}, /*max_elements=*/16384);
+  Plan all = plan_of(batch.data[0], batch.data[2], 1);
+  all.batch = &batch;
+  emulate(all, add, {/*max_index=*/32768});
+  bool same = true;
   for (size_t i = 0; i < actual.size(); ++i) {
     same &= !memcmp(actual[i].data(), expected[i].data(), actual[i].size() * sizeof(Target));
   }
@@ -200,7 +164,22 @@ bool batch_agrees(const SweptAdd& add, Random& random) {
   return same;
 }
 
+// An untyped kernel cannot store a float as an integer, and must say so.
+bool refuses_what_it_cannot_store() {
+  float in = 1;
+  int32_t out = 0;
+  Plan plan = Plan::dense(DType::Float32, 1, &out, &in, &in);
+  plan.operand[0].dtype = DType::Int32;
+  try {
+    emulate(plan, SweptAdd{{{}, Scalar(1)}}, {});
+  } catch (const NoKernel&) {
+    return true;
+  }
+  return false;
+}
+
 int main(int, char** argv) {
+  if (!refuses_what_it_cannot_store()) return 1;
   Random random(atoi(argv[1]));
   for (int left = atoi(argv[2]); left > 0; --left) {
     const DType common = random.pick(

@@ -28,14 +28,19 @@ struct Convert {
     To* to = reinterpret_cast<To*>(to_bytes);
     const From* from = reinterpret_cast<const From*>(from_bytes);
     int64_t done = 0;
-    if constexpr (Lanes::kCount > 0 && (std::is_same_v<From, Half> || std::is_same_v<To, Half>)) {
+    constexpr bool kHasHalves = std::is_same_v<From, Half> || std::is_same_v<To, Half>;
+    if constexpr (Lanes::kCount > 0 && kHasHalves && can_cast<From, To>) {
       for (; done + kLoopStep <= n; done += kLoopStep) {
         float wide[kLoopStep];
         if constexpr (std::is_same_v<From, Half>) {
           widen_step<Lanes>(wide, from + done);
           cast_each(to + done, wide, kLoopStep);
         } else {
-          cast_each(wide, from + done, kLoopStep);
+          if constexpr (std::is_same_v<From, double>) {
+            for (int i = 0; i < kLoopStep; ++i) wide[i] = before_narrowing(from[done + i]);
+          } else {
+            cast_each(wide, from + done, kLoopStep);
+          }
           narrow_step<Lanes>(to + done, wide);
         }
       }
@@ -52,9 +57,10 @@ inline Converter converter(DType to, DType from, Isa isa) {
     visit(from, [&](auto from_tag) {
       using To = typename decltype(to_tag)::type;
       using From = typename decltype(from_tag)::type;
-      if constexpr (can_cast<From, To> && !std::is_same_v<From, To>) {
+      if constexpr (!std::is_same_v<From, To>) {
         // Compile time is spent on the casts that mixed precision needs.
-        constexpr Isa kWidest = kind_of<To> == Kind::Floating ? Isa::Avx2 : Isa::Baseline;
+        constexpr bool kIsUsual = kind_of<To> == Kind::Floating && can_cast<From, To>;
+        constexpr Isa kWidest = kIsUsual ? Isa::Avx2 : Isa::Baseline;
         found = version<Converter, Convert<To, From>, kWidest>(isa);
       }
     });

@@ -8,12 +8,7 @@ namespace add2::cpu {
 
 template <class Op>
 void launch(const Plan& plan, const Op& op, const Context& context) {
-  if constexpr (Op::kIsCheap) {
-    if (const Loop loop = mixed_precision_loop<Op>(plan, context.isa)) {
-      return walk(plan, loop, &op, context, Takes::Stored);
-    }
-  }
-  walk(plan, loop_for<Op>(loop_dtype(plan), context.isa), &op, context);
+  walk(plan, loop_for<Op>(plan, context.isa), &op, context);
 }
 
 }  // namespace add2::cpu

@@ -1,20 +1,32 @@
 // The only code that the CPU back end compiles for each functor: a loop over dense arrays.
 #pragma once
 
-#include <stdexcept>
-#include <tuple>
-
 #include "add2/cpu/isa.h"
 #include "add2/cpu/streaming.h"
 #include "add2/functor.h"
 
 namespace add2::cpu {
 
-// The arithmetic is in Compute<T>. `Stored` has each operand's type, or is empty if all are T.
+// The arithmetic is in Compute<T>. `Stored` has each operand's type, or is empty if none is cast.
 template <class Op, class T, class... Stored>
 struct DenseLoop {
+  using Sig = Typed<Op, T>;
+
   template <int K>
-  using Type = std::tuple_element_t<sizeof...(Stored) ? K : 0, std::tuple<Stored..., T>>;
+  using Type = TypeAt<sizeof...(Stored) ? K : 0, Types<Stored..., typename Sig::template Own<K>>>;
+
+  // `common` is the plan's dtype, which T may be wider than.
+  template <Isa Widest = Isa::Avx512>
+  static Loop make(DType common, Isa isa) {
+    Loop loop;
+    loop.run = version<decltype(loop.run), DenseLoop, Widest>(isa);
+    static_for<0, Op::kOperands>([&](auto k) {
+      const bool is_common = std::is_same_v<typename Sig::template Own<k.value>, T>;
+      loop.dtype[k] = dtype_of<Type<k.value>>;
+      loop.through[k] = is_common && sizeof...(Stored) == 0 ? common : loop.dtype[k];
+    });
+    return loop;
+  }
 
   template <Isa isa>
   static ADD2_FN void run(const void* functor, char* const* data, int64_t n, LoopMode mode) {
@@ -85,25 +97,23 @@ struct DenseLoop {
     };
     ADD2_INDEPENDENT
     for (int64_t i = 0; i < n; ++i) {
-      Array<Compute<T>, Op::kInputs> arguments;
-      static_for<Op::kOutputs, Op::kOperands>(
-          [&](auto k) { arguments[k - Op::kOutputs] = cast<Compute<T>>(element(k, i)); });
-      const auto results = evaluate(op, arguments);
-      static_for<0, Op::kOutputs>(
-          [&](auto k) { element(k, i) = cast<std::decay_t<decltype(element(k, i))>>(results[k]); });
+      const auto results = Sig::evaluate(
+          op, [&](auto k) { return cast<typename Sig::template Value<k.value>>(element(k, i)); });
+      static_for<0, Op::kOutputs>([&](auto k) {
+        element(k, i) = cast<std::decay_t<decltype(element(k, i))>>(output<k.value>(results));
+      });
     }
   }
 };
 
-// A loop that reads float32 and 16-bit operands as they are stored; null for other dtypes. Casting
+// A loop that reads float32 and 16-bit operands as they are stored, if the plan has such. Casting
 // through a buffer would leave memory idle in between, and takes half as long again.
 template <class Op>
-Loop mixed_precision_loop(const Plan& plan, Isa isa) {
-  Loop loop = nullptr;
+void prefer_mixed_precision(Loop& loop, const Plan& plan, Isa isa) {
   const auto offer = [&](auto... stored) {
     int k = 0;
     if (((plan.operand[k++].dtype == dtype_of<decltype(stored)>) && ...)) {
-      loop = version<Loop, DenseLoop<Op, float, decltype(stored)...>, Isa::Avx2>(isa);
+      loop = DenseLoop<Op, float, decltype(stored)...>::template make<Isa::Avx2>(plan.dtype, isa);
     }
   };
   const auto offer_with = [&](auto low, auto other_low) {
@@ -112,18 +122,23 @@ Loop mixed_precision_loop(const Plan& plan, Isa isa) {
   if (plan.dtype == DType::Float32 && !plan.has_constant()) {
     offer_with(Half{}, BFloat16{}), offer_with(BFloat16{}, Half{});
   }
-  return loop;
 }
 
 template <class Op>
-Loop loop_for(DType dtype, Isa isa) {
-  Loop loop = nullptr;
-  visit(dtype, [&](auto tag) {
+Loop loop_for(const Plan& plan, Isa isa) {
+  Loop loop;
+  visit(loop_dtype(plan), [&](auto tag) {
     using T = typename decltype(tag)::type;
-    constexpr Isa kWidest = Op::kIsCheap && sizeof(T) >= 4 ? Isa::Avx2 : Isa::Avx512;
-    if constexpr (Op::template kSupports<T>) loop = version<Loop, DenseLoop<Op, T>, kWidest>(isa);
+    constexpr Isa kWidest = !Op::kIsForCpus                  ? Isa::Baseline
+                            : Op::kIsCheap && sizeof(T) >= 4 ? Isa::Avx2
+                                                             : Isa::Avx512;
+    if constexpr (Op::template kSupports<T>) {
+      loop = DenseLoop<Op, T>::template make<kWidest>(plan.dtype, isa);
+    } else {
+      throw NoKernel("add2: this operator has no kernel for that dtype");
+    }
   });
-  if (!loop) throw std::invalid_argument("add2: this operator has no kernel for that dtype");
+  if constexpr (Op::kIsCheap) prefer_mixed_precision<Op>(loop, plan, isa);
   return loop;
 }
 

@@ -1,6 +1,9 @@
 // Covers a plan with two-dimensional blocks that stay in the cache, and runs a dense loop on each.
-// An operand that the loop cannot use where it lies is staged through a buffer on the stack.
+// An operand that the loop cannot use where it lies is staged through a buffer.
 #pragma once
+
+#include <memory>
+#include <utility>
 
 #include "add2/cpu/convert.h"
 #include "add2/cpu/copy.h"
@@ -8,18 +11,24 @@
 
 namespace add2::cpu {
 
-// What a loop takes its operands as: all in loop_dtype(plan), or each as it is stored.
-enum class Takes { OneDType, Stored };
+// On the heap, since a thread's stack may be no larger than this.
+inline char* staging_memory() {
+  struct alignas(kLineBytes) Memory {
+    char bytes[tuning::kStagingBytes];
+  };
+  thread_local const auto memory = std::make_unique<Memory>();
+  return memory->bytes;
+}
 
 class Walk {
  public:
-  Walk(const Plan& plan, Loop loop, Takes takes, const void* op, const Context& context)
-      : plan_(plan), loop_(loop), op_(op), size_(size_of(loop_dtype(plan))) {
+  Walk(const Plan& plan, const Loop& loop, const void* op, const Context& context)
+      : plan_(plan), loop_(loop), op_(op) {
     const int transposed = plan.transposed_input();
     y_ = row_dimension(transposed ? plan.fastest_dim(transposed) : 1);
     width_ = plan.dim[0].size;
     height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
-    for (int k = 0; k < plan.operands; ++k) describe(k, takes, context.isa);
+    for (int k = 0; k < plan.operands; ++k) describe(k, context.isa);
     shape_blocks(transposed != 0);
     mode_.streams = !source_[0].staged && should_stream(plan, context.cached_bytes);
   }
@@ -28,8 +37,7 @@ class Walk {
   int64_t block_elements() const { return cols_ * rows_; }
 
   void run(int64_t begin, int64_t end) const {
-    alignas(64) char memory[tuning::kStagingBytes];
-    Buffers buffers(memory, buffer_bytes_);
+    Buffers buffers(staging_memory(), buffer_bytes_);
     for (int k = 0; k < plan_.operands; ++k) {
       if (source_[k].staged) buffers.staged[k] = {buffers.take(), nullptr, 0, 0};
     }
@@ -73,22 +81,17 @@ class Walk {
     return wanted;
   }
 
-  void describe(int k, Takes takes, Isa isa) {
+  void describe(int k, Isa isa) {
     Source& source = source_[k];
-    const DType stored = plan_.operand[k].dtype, working = loop_dtype(plan_);
+    const DType stored = plan_.operand[k].dtype, working = loop_.dtype[k];
     source = {size_of(stored), plan_.dim[0].stride[k], height_ > 1 ? plan_.dim[y_].stride[k] : 0};
-    source.loop_size = takes == Takes::Stored ? source.size : size_;
-    if (takes == Takes::Stored) {
-      source.convert[0] = source.convert[1] = nullptr;
-    } else if (k < plan_.outputs) {
-      source.convert[0] = converter(plan_.dtype, working, isa);
-      source.convert[1] = converter(stored, plan_.dtype, isa);
-    } else {
-      source.convert[0] = converter(plan_.dtype, stored, isa);
-      source.convert[1] = converter(working, plan_.dtype, isa);
-    }
+    source.loop_size = size_of(working);
+    const bool is_output = k < plan_.outputs;
+    source.convert[0] = converter(loop_.through[k], is_output ? working : stored, isa);
+    source.convert[1] = converter(is_output ? stored : working, loop_.through[k], isa);
     // Short rows are staged end to end, so that one call of the loop covers many.
-    const bool long_rows = height_ == 1 || width_ * size_ >= tuning::kLongRowBytes;
+    const bool long_rows =
+        height_ == 1 || width_ * size_of(loop_dtype(plan_)) >= tuning::kLongRowBytes;
     source.staged =
         converts(source) || source.col_stride != 1 || !(long_rows || source.row_stride == width_);
     const bool repeats = k >= plan_.outputs && source.col_stride == 0;
@@ -96,11 +99,11 @@ class Walk {
   }
 
   void shape_blocks(bool transposed) {
-    int staged = 0, repeated = 0, largest = std::max(size_, size_of(plan_.dtype));
+    int staged = 0, repeated = 0, largest = size_of(plan_.dtype);
     for (int k = 0; k < plan_.operands; ++k) {
       staged += source_[k].staged;
       repeated += is_repeated(k);
-      largest = std::max(largest, source_[k].size);
+      largest = std::max({largest, source_[k].size, source_[k].loop_size});
     }
     buffer_bytes_ = tuning::kStagingBytes >> ceil_log2(staged + 2);
     const int64_t elements = staged == repeated ? tuning::kUnstagedBytes / largest
@@ -141,10 +144,10 @@ class Walk {
       one_run &= pitch[k] == cols && !is_repeated(k);
       if (source.staged && k >= plan_.outputs) load(k, origin[k], pitch[k], rows, buffers);
     }
-    loop_(op_, data, one_run ? cols * rows : cols, mode_);
+    loop_.run(op_, data, one_run ? cols * rows : cols, mode_);
     for (int64_t done = 1; !one_run && done < rows; ++done) {
       for (int k = 0; k < plan_.operands; ++k) data[k] += pitch[k] * source_[k].loop_size;
-      loop_(op_, data, cols, mode_);
+      loop_.run(op_, data, cols, mode_);
     }
     for (int k = 0; k < plan_.outputs; ++k) {
       if (source_[k].staged) store(k, origin[k], cols, rows, buffers);
@@ -158,7 +161,7 @@ class Walk {
     held = {held.buffer, origin, cols, rows};
 
     if (plan_.operand[k].is_constant()) {
-      return visit(loop_dtype(plan_), [&](auto tag) {
+      return visit(loop_.dtype[k], [&](auto tag) {
         using T = typename decltype(tag)::type;
         std::fill_n(reinterpret_cast<T*>(held.buffer), cols * rows,
                     cast<T>(plan_.operand[k].constant.as<Compute<T>>()));
@@ -202,9 +205,8 @@ class Walk {
   }
 
   const Plan& plan_;
-  Loop loop_;
+  const Loop& loop_;
   const void* op_;
-  int size_;                // Of an element of the loop's dtype.
   int y_;                   // Rows are steps along this dimension, columns along the first.
   int64_t width_, height_;  // The sizes of those two dimensions.
   int64_t cols_, rows_;     // The shape of a whole block.
@@ -214,21 +216,21 @@ class Walk {
   Source source_[kMaxOperands];
 };
 
-inline void walk(const Plan& plan, Loop loop, const void* op, const Context& context,
-                 Takes takes = Takes::OneDType) {
+inline void walk(const Plan& plan, const Loop& loop, const void* op, const Context& context) {
   // A small dense call costs less than working out blocks for it would.
   char* data[kMaxOperands];
   bool direct = plan.rank == 1 && plan.numel <= tuning::kGrainElements;
   for (int k = 0; k < plan.operands; ++k) {
     data[k] = plan.operand[k].data;
-    direct &= plan.operand[k].dtype == plan.dtype && plan.dim[0].stride[k] == 1 && data[k];
+    direct &= plan.operand[k].dtype == loop.dtype[k] && loop.dtype[k] == loop.through[k] &&
+              plan.dim[0].stride[k] == 1 && data[k];
   }
-  if (direct) return loop(op, data, plan.numel, {});
+  if (direct) return loop.run(op, data, plan.numel, {});
 
-  const Walk blocked(plan, loop, takes, op, context);
+  Walk blocked(plan, loop, op, context);
   context.parallel_for(
       blocked.blocks(), ceil_div(tuning::kGrainElements, blocked.block_elements()),
-      [](const void* state, int64_t begin, int64_t end) {
+      [](int64_t begin, int64_t end, void* state) {
         static_cast<const Walk*>(state)->run(begin, end);
       },
       &blocked);

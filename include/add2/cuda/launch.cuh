@@ -1,54 +1,49 @@
-// The one __global__ function, and its launch.
+// Builds a functor's kernels. One line in a .cu file does it:
+//
+//   template void add2::cuda::launch(const Plan&, const Hypot&, Stream);
 #pragma once
 
-#include "add2/cuda/kernel_handle.cuh"
-#include "add2/cuda/routes.h"
+#include "add2/cuda/ahead.h"
+#include "add2/cuda/driver.h"
+#include "add2/device/kernel.cuh"
 
 namespace add2::cuda {
 
-// The route is a __grid_constant__ so that indexing its arrays does not copy it to the stack.
-template <class Route>
-__global__ void __launch_bounds__(Route::kThreads)
-    kernel(const __grid_constant__ Route route, bool backwards) {
-  const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-#if __CUDA_ARCH__ >= 900
-  // With dependent launch this grid may start while the one before it still runs. No global memory
-  // may be touched before the wait, which is why no pointer is __restrict__: the compiler is free
-  // to hoist such loads over it. The next grid is not released early: that gained nothing, and cost
-  // some calls of about one wave a fifth.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-  if constexpr (Route::kUsesSharedMemory) {
-    extern __shared__ __align__(kPackBytes) char shared[];
-    typename Route::State state;
-    route.load(block, threadIdx.x, shared, state);
-    __syncthreads();
-    route.store(shared, state);
-  } else {
-    route.run(block, threadIdx.x);
-  }
-}
+template <class Body>
+struct DeviceEntry {
+  static const void* address() { return reinterpret_cast<const void*>(kernel<Body>); }
+};
 
-template <class Route>
-void launch_route(const Route& route, Stream stream, bool backwards = false) {
-  static KernelHandle handle;
-  uint32_t shared_bytes = 0;
-  if constexpr (Route::kUsesSharedMemory) shared_bytes = route.shared_bytes;
-  void* arguments[] = {const_cast<Route*>(&route), &backwards};
-  handle.launch(reinterpret_cast<const void*>(kernel<Route>), route.blocks, Route::kThreads,
-                shared_bytes, arguments, stream);
-}
-
-// What to hand to route(). Of a tensor too large for the cache, the kernel before this one has left
-// the end there, and the one after will want the start: so such a call is walked backwards.
-inline auto launcher(const Plan& plan, Stream stream) {
-  const bool backwards = plan.bytes(0) >= tuning::kBackwardsBytes;
-  return [=](const auto& chosen) { launch_route(chosen, stream, backwards); };
+template <class Op>
+Table& table_of() {
+  // Never destroyed: another thread may still be launching at exit.
+  static Table& table = *[] {
+    Table* made = new Table;
+    made->source = BuiltFor<Op>::kSource;
+    made->takes_numbers = Op::kTakesNumbers;
+    for (const int architecture : {__CUDA_ARCH_LIST__})
+      made->architectures.push_back(architecture / 10);
+    BuiltFor<Op>::template add_to<DeviceEntry, Op>(*made);
+    return made;
+  }();
+  return table;
 }
 
 template <class Op>
 void launch(const Plan& plan, const Op& op, Stream stream) {
-  route(plan, op, launcher(plan, stream));
+  Driver(table_of<Op>(), plan, &op, stream).run(plan);
 }
 
 }  // namespace add2::cuda
+
+// What ADD2_BUILT_IN stands for in the file that builds the kernels of header ADD2_HEADER.
+#define ADD2_BUILD(Op, ...)                                                     \
+  namespace cuda {                                                              \
+  template <>                                                                   \
+  struct BuiltFor<Op> : Ahead<__VA_ARGS__> {                                    \
+    static constexpr const char* kSource =                                      \
+        "#include \"" ADD2_HEADER "\"\nnamespace add2 { using Op = " #Op "; }"; \
+  };                                                                            \
+  template Table& table_of<Op>();                                               \
+  template void launch(const Plan&, const Op&, Stream);                         \
+  }

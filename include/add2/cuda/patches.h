@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "add2/cuda/tuning.h"
 #include "add2/plan.h"
@@ -39,7 +40,8 @@ void for_each_patched(const Plan& plan, const Body& body) {
   for (const Patches& xs : Patches::of(along.size, patch_width(across))) {
     for (const Patches& ys : Patches::of(across.size, tuning::kPatchHeight)) {
       if (xs.count == 0 || ys.count == 0) continue;
-      Plan part = plan;
+      const auto held = std::make_unique<Plan>(plan);
+      Plan& part = *held;
       part.rank = 0, part.numel = 1;
       const auto append = [&](int64_t size, const Dim& dim, int64_t steps) {
         part.add_dim(size, [&](int k) { return steps * dim.stride[k]; });

@@ -1,160 +1,136 @@
-// The tiled route: some input's fastest dimension is not the output's. A block reads a tile of each
-// input along that input's own fastest dimension, and transposes it through shared memory.
+// Host side of the tiled route: which dimensions make up the sides of a tile, and its shape.
 #pragma once
 
-#include "add2/cuda/tiled_layout.h"
+#include "add2/cuda/launcher.h"
 
 namespace add2::cuda {
 
-// Width is the signature's where every operand allows packs, and 1 for odd extents and strides.
-template <class Op, class Sig, int Width>
-struct Tiled {
-  static constexpr int kThreads = tuning::kTiledThreads;
-  static constexpr bool kUsesSharedMemory = true;
-  static constexpr int kThreadBytes = tile_packs(Op::kInputs) * kPackBytes;
-  static constexpr int kPacks =
-      std::clamp(kThreadBytes / (Width * Sig::kLargestSize), 1, tuning::kTiledElements);
-  static constexpr int kPassBits = ceil_log2(kThreads * Width);  // The block moves 2^this at once.
+// What every GPU grants a block without being asked.
+constexpr uint32_t kMaxSharedBytes = 48 << 10;
 
-  template <int K>
-  using Stored = typename Sig::template Stored<K>;
+inline bool start_if_it_fits(const Launch& launch, Launcher& launcher) {
+  return launch.shared_bytes <= kMaxSharedBytes && (launcher.start(launch), true);
+}
 
-  // A thread's part of a tile: pack p starts at (along, across + p * step).
-  struct Share {
-    uint32_t along, across, step;
-    uint32_t along_start, across_start;  // Where the tile lies.
-    uint32_t along_extent, across_extent;
-  };
+// Dimensions that are counted through as one, so that short ones still fill a tile.
+struct DimGroup {
+  int rank = 0, dim[kUsualRank] = {};
+  int64_t extent = 1;
 
-  // What a thread keeps in registers across the barrier.
-  struct State {
-    Share by_x;
-    uint32_t rest;
-    Array<Pack, Op::kInputs> inputs[kPacks];
-  };
+  void add(const Plan& plan, int d) { dim[rank++] = d, extent *= plan.dim[d].size; }
+  bool has(int d) const { return std::count(dim, dim + rank, d) > 0; }
 
-  TiledOperand operand[Op::kOperands];
-  TiledLayout layout;
-  uint32_t blocks, shared_bytes;
-  Op op;
+  template <int MaxTerms>
+  void map(const Plan& plan, int k, IndexMap<MaxTerms>& result) const {
+    result.assign(
+        rank, [&](int i) { return plan.dim[dim[i]].size; },
+        [&](int i) { return plan.dim[dim[i]].stride[k]; });
+  }
+};
 
-  Tiled(const Plan& plan, const TileDims& dims, const Op& functor)
-      : layout(plan, dims, ceil_log2(kThreads * kPacks * Width), kPassBits, operand),
-        blocks(layout.blocks),
-        shared_bytes(layout.shared_bytes),
-        op(functor) {}
+struct TileDims {
+  DimGroup x, y, rest;
+  int64_t shortest_run;  // The fewest neighbours in memory that either side starts with.
 
-  ADD2_FN void load(uint32_t block, uint32_t thread, char* shared, State& state) const {
-    const uint32_t x = layout.x.start.offset(block), y = layout.y.start.offset(block);
-    const Share by_y = share(layout.y, y, layout.x, x, thread);
-    state.by_x = share(layout.x, x, layout.y, y, thread);
-    state.rest = layout.rest.offset(block);
-    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      const Share mine = operand[k].shared_offset < 0 ? state.by_x : by_y;
-      const char* base = locate<k.value>(mine, state.rest);
-      ADD2_UNROLL
-      for (int first = 0; first < kPacks; first += kBatch) {
-        const auto offset = operand[k].across.offsets(rows(mine, first));
-        ADD2_UNROLL
-        for (int p = 0; p < kBatch; ++p) {
-          state.inputs[first + p][k - Op::kOutputs] =
-              Packed<Stored<k.value>, Width>::load(base, offset[p]);
-        }
-      }
-    });
-    static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-      if (operand[k].shared_offset < 0) return;
-      const uint32_t first = slot(by_y.across, by_y.along);
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) {
-        // Rows a step apart are the same distance apart only if the step is whole packs.
-        const uint32_t at = Width == 1 ? first + p * slot(by_y.step, 0)
-                                       : slot(by_y.across + p * by_y.step, by_y.along);
-        Packed<Stored<k.value>, Width>::store(shared + operand[k].shared_offset, at,
-                                              state.inputs[p][k - Op::kOutputs]);
-      }
-    });
+  // `k` is the transposed input.
+  TileDims(const Plan& plan, int k) {
+    x.add(plan, 0);
+    y.add(plan, plan.fastest_dim(k));
+    // The shorter side has the first choice.
+    while (x.extent < y.extent ? grow(plan, x, 0) || grow(plan, y, k)
+                               : grow(plan, y, k) || grow(plan, x, 0)) {
+    }
+    for (int d = 0; d < plan.rank; ++d) {
+      if (!x.has(d) && !y.has(d)) rest.add(plan, d);
+    }
+    shortest_run = std::min(first_run(plan, x, 0), first_run(plan, y, k));
   }
 
-  ADD2_FN void store(const char* shared, State& state) const {
-    const Share& mine = state.by_x;
-    if (mine.along_start + mine.along >= mine.along_extent) return;
-    char* base[Op::kOutputs];
-    static_for<0, Op::kOutputs>([&](auto k) { base[k] = locate<k.value>(mine, state.rest); });
-    const int32_t left = mine.across_extent - mine.across_start - mine.across;
-    ADD2_UNROLL
-    for (int first = 0; first < kPacks; first += kBatch) {
-      static_for<Op::kOutputs, Op::kOperands>([&](auto k) {
-        if (operand[k].shared_offset < 0) return;
-        ADD2_UNROLL
-        for (int p = first; p < first + kBatch; ++p) {
-          state.inputs[p][k - Op::kOutputs] = read_column<k.value>(shared, mine, p);
-        }
-      });
-      Array<int32_t, kBatch> offset[Op::kOutputs];
-      ADD2_UNROLL
-      for (int k = 0; k < Op::kOutputs; ++k)
-        offset[k] = operand[k].across.offsets(rows(mine, first));
-      ADD2_UNROLL
-      for (int p = 0; p < kBatch; ++p) {
-        const auto outputs = apply<Sig, Width>(op, state.inputs[first + p]);
-        static_for<0, Op::kOutputs>([&](auto k) {
-          if (int32_t((first + p) * mine.step) >= left) return;
-          Packed<Stored<k.value>, Width>::store(base[k], offset[k][p], outputs[k]);
-        });
+  // A staged input is read along y and turned round in shared memory. The rest go along x.
+  bool is_staged(const Plan& plan, int k) const {
+    const int64_t along_x = std::abs(plan.dim[0].stride[k]);
+    const int64_t along_y = std::abs(plan.dim[y.dim[0]].stride[k]);
+    return k >= plan.outputs && along_y != 0 && (along_x == 0 || along_y < along_x);
+  }
+
+  // Whether every operand can be moved in aligned packs along its own side of the tile.
+  bool have_packs(const Plan& plan, int width) const {
+    for (int k = 0; k < plan.operands; ++k) {
+      if (plan.operand[k].is_constant()) continue;
+      const int side = is_staged(plan, k) ? y.dim[0] : 0;
+      if (plan.dim[side].stride[k] != 1 || !is_aligned(plan, k, width)) return false;
+      for (int d = 0; d < plan.rank; ++d) {
+        if (d != side && plan.dim[d].stride[k] % width != 0) return false;
       }
     }
+    return plan.dim[0].size % width == 0 && plan.dim[y.dim[0]].size % width == 0;
   }
 
  private:
-  // Offsets are worked out a few at a time: all at once, they would take half of the registers.
-  static constexpr int kBatch = std::min(kPacks, tuning::kTiledBatch);
-
-  static ADD2_FN Share share(const TileSide& along, uint32_t along_start, const TileSide& across,
-                             uint32_t across_start, uint32_t thread) {
-    return {thread * Width & ((1u << along.bits) - 1),
-            thread * Width >> along.bits,
-            1u << (kPassBits - along.bits),
-            along_start,
-            across_start,
-            along.extent,
-            across.extent};
-  }
-
-  // Here and in rows(), packs outside the tensor are moved to its edge, so loads need no guard.
-  template <int K>
-  ADD2_FN char* locate(const Share& mine, uint32_t rest) const {
-    const uint32_t along = at_most(mine.along_start + mine.along, mine.along_extent - Width);
-    const int64_t offset = operand[K].rest.offset(rest) + operand[K].along.offset(along);
-    return in_register(operand[K].data + offset * int64_t{sizeof(Stored<K>)});
-  }
-
-  static ADD2_FN Array<uint32_t, kBatch> rows(const Share& mine, int first) {
-    Array<uint32_t, kBatch> across;
-    ADD2_UNROLL
-    for (int p = 0; p < kBatch; ++p) {
-      across[p] = at_most(mine.across_start + mine.across + (first + p) * mine.step,
-                          mine.across_extent - 1);
+  // Adds the free dimension in which operand k has its smallest step.
+  bool grow(const Plan& plan, DimGroup& side, int k) {
+    const bool fills_tiles = side.extent % tuning::kTileSide == 0;
+    if (fills_tiles || side.extent >= tuning::kLongSide || side.rank == kSideRank) return false;
+    int best = 0;
+    for (int d = 1; d < plan.rank; ++d) {
+      if (x.has(d) || y.has(d)) continue;
+      if (!best || std::abs(plan.dim[d].stride[k]) < std::abs(plan.dim[best].stride[k])) best = d;
     }
-    return across;
+    if (best) side.add(plan, best);
+    return best != 0;
   }
 
-  template <int K>
-  ADD2_FN Pack read_column(const char* shared, const Share& mine, int p) const {
-    const uint32_t first = slot(mine.along, mine.across) + p * mine.step;
-    Pack pack{};
-    ADD2_UNROLL
-    for (int j = 0; j < Width; ++j) {
-      const uint32_t at = first + (j << layout.y.bits);
-      pack.set(j, load_element<Stored<K>>(shared + operand[K].shared_offset, at));
+  static int64_t first_run(const Plan& plan, const DimGroup& side, int k) {
+    const int64_t step = plan.dim[side.dim[0]].stride[k];
+    int64_t run = 1;
+    for (int i = 0; i < side.rank && plan.dim[side.dim[i]].stride[k] == run * step; ++i) {
+      run *= plan.dim[side.dim[i]].size;
     }
-    return pack;
-  }
-
-  // Rows run along y. A pack of padding after every Width of them spreads a column over the banks.
-  ADD2_FN uint32_t slot(uint32_t x, uint32_t y) const {
-    return (x << layout.y.bits) + x / Width * Width + y;
+    return run;
   }
 };
+
+// False if it would take too much shared memory.
+inline bool start_tiled(Route route, const Plan& plan, const TileDims& dims, Operands operands,
+                        Launcher& launcher) {
+  const int width = route == Route::Tiled ? operands.width() : 1;
+  const BlockShape shape = tile_shape(operands, width);
+  const int tile_bits = ceil_log2(shape.size() * width);
+  const int max_side_bits = ceil_log2(shape.threads * width);
+
+  TiledArguments<kMaxOperands> tiled;
+  TileSide &x = tiled.layout.x, &y = tiled.layout.y;
+  x.extent = dims.x.extent;
+  y.extent = dims.y.extent;
+  // Square, unless one extent is so short that half of the tile would be empty.
+  int x_bits = std::min((tile_bits + 1) / 2, ceil_log2(x.extent));
+  x_bits = std::max(x_bits, tile_bits - ceil_log2(y.extent));
+  x.bits = std::clamp(x_bits, tile_bits - max_side_bits, max_side_bits);
+  y.bits = tile_bits - x.bits;
+
+  // Tiles are numbered along x, then y, then the rest.
+  const int64_t count[] = {ceil_div(x.extent, 1 << x.bits), ceil_div(y.extent, 1 << y.bits),
+                           dims.rest.extent};
+  const auto number = [&](IndexMap<2>& map, int side, int64_t length) {
+    map.assign(3, [&](int i) { return count[i]; }, [&](int i) { return i == side ? length : 0; });
+  };
+  number(x.start, 0, 1 << x.bits);
+  number(y.start, 1, 1 << y.bits);
+  number(tiled.layout.rest, 2, 1);
+
+  Launch launch{route, &tiled, count[0] * count[1] * count[2], shape.threads};
+  for (int k = 0; k < plan.operands; ++k) {
+    auto& operand = tiled.operand[k];
+    const bool staged = dims.is_staged(plan, k);
+    operand.data = plan.operand[k].data;
+    dims.x.map(plan, k, staged ? operand.across : operand.along);
+    dims.y.map(plan, k, staged ? operand.along : operand.across);
+    dims.rest.map(plan, k, operand.rest);
+    operand.shared_offset = staged ? int32_t(launch.shared_bytes) : -1;
+    const int slots = (1 << tile_bits) + (1 << x.bits);
+    if (staged) launch.shared_bytes += ceil_div(slots * size_of(plan.operand[k].dtype), 16) * 16;
+  }
+  return start_if_it_fits(launch, launcher);
+}
 
 }  // namespace add2::cuda

@@ -21,8 +21,7 @@ struct Add : Functor<2> {
     if constexpr (kind_of<T> == Kind::Boolean) {
       return a | (scale & b);
     } else if constexpr (kind_of<T> == Kind::Integer) {
-      using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-      return T(Wrapping(a) + Wrapping(scale) * Wrapping(b));
+      return T(Wrapping<T>(a) + Wrapping<T>(scale) * Wrapping<T>(b));
     } else if constexpr (kind_of<T> == Kind::Floating) {
 #ifdef __CUDA_ARCH__
       if (const T kept = keeps_nan_of_b ? b : a; sizeof(T) == 8 && kept != kept) a = b = kept;

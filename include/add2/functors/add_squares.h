@@ -19,4 +19,7 @@ struct AddSquaresBackward : Functor<3, 2> {
   }
 };
 
+ADD2_BUILT_IN(AddSquares, Complete<BFloat16, Half, float>)
+ADD2_BUILT_IN(AddSquaresBackward, Uniform<kSlicingRoutes, BFloat16, Half, float>, Untyped<float>)
+
 }  // namespace add2

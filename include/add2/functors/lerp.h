@@ -23,4 +23,7 @@ struct Lerp : Functor<2> {
   }
 };
 
+// A lerp is launched on its own only for an odd pair, so it does without typed kernels for that.
+ADD2_BUILT_IN(Lerp, Lists<BFloat16, Half, float, double>, Untyped<float, double>)
+
 }  // namespace add2

@@ -19,4 +19,7 @@ struct SigmoidBackward : Functor<2> {
   }
 };
 
+ADD2_BUILT_IN(Sigmoid, Complete<BFloat16, Half, float>)
+ADD2_BUILT_IN(SigmoidBackward, Complete<BFloat16, Half, float>)
+
 }  // namespace add2

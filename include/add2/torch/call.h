@@ -17,8 +17,7 @@ inline at::ScalarType common_dtype(c10::ArrayRef<Argument> inputs,
                                    Promotion promotion = Promotion::Default) {
   at::ScalarType common = inputs[0].tensor.scalar_type();
   const auto differs = [&](const Argument& input) {
-    return input.tensor.scalar_type() != common ||
-           input.tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    return input.tensor.scalar_type() != common || is_wrapped_number(input.tensor);
   };
   if (std::any_of(inputs.begin(), inputs.end(), differs)) {
     at::native::ResultTypeState state;
@@ -44,71 +43,96 @@ class Call {
  public:
   Call(const char* op, c10::ArrayRef<Argument> inputs, at::ScalarType common,
        const Argument* out = nullptr)
-      : op_(op), inputs_(inputs), out_(out), common_(common), device_(find_device()) {
-    for (const Argument& input : inputs_) {
-      check_memory(op_, input);
-      broadcast(input);
+      : op_(op), inputs_(inputs), out_(out), common_(common), device_(inputs[0].tensor.device()) {
+    is_simple_ = std::all_of(inputs.begin(), inputs.end(),
+                             [&](const Argument& input) { return is_like_first(input.tensor); });
+    if (is_simple_) {
+      shape_ = inputs[0].tensor.sizes();
+      if (out_) check_same_device(op_, inputs[0], *out_);
+    } else {
+      device_ = find_device();
+      for (const Argument& input : inputs_) broadcast(input);
+      shape_ = broadcast_shape_;
     }
+    for (const Argument& input : inputs_) check_memory(op_, input);
     if (out_) check_out();
   }
+  Call(const Call&) = delete;
 
+  const char* name() const { return op_; }
   at::ScalarType dtype() const { return common_; }
   at::Device device() const { return device_; }
   at::IntArrayRef shape() const { return shape_; }
+  const Argument* out() const { return out_; }
+  bool is_simple() const { return is_simple_; }
 
-  at::Tensor new_output() const { return allocate(shape_, strides(), common_, device_); }
-
-  // Runs a functor of one output, into a new tensor.
-  template <class Op>
-  at::Tensor run(const Op& op) const {
-    at::Tensor result = new_output();
-    launch_into(op, result);
-    return result;
+  // Python numbers, and the 0-dim CPU tensors that a CUDA call accepts, travel by value.
+  bool is_constant(const Argument& input) const {
+    return !is_simple_ && input.tensor.is_cpu() &&
+           (device_.is_cuda() || input.is_number || is_wrapped_number(input.tensor));
   }
 
-  // Runs it into the `out` that the constructor checked.
-  template <class Op>
-  void write(const Op& op) const {
+  // Whether the result would depend on the order in which a kernel visits the elements.
+  bool may_race() const {
     const at::Tensor& out = out_->tensor;
-    if (out.sizes() != shape()) {
+    const bool fits = out.sizes() == shape_;
+    if (fits && may_overlap_itself(out)) return true;
+    return std::any_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
+      if (fits) return may_clobber(out, input.tensor);
+      return out.is_alias_of(input.tensor) ||
+             Range(out, c10::multiply_integers(shape_)).meets(Range(input.tensor));
+    });
+  }
+
+  at::Tensor new_output(at::ScalarType dtype) const {
+    return allocate(shape_, strides(), dtype, device_);
+  }
+
+  void resize_out() const {
+    const at::Tensor& out = out_->tensor;
+    if (out.sizes() != shape_) {
       at::native::resize_output(out, shape_);
       if (const auto steps = strides(); !steps.empty()) {
-        out.unsafeGetTensorImpl()->set_sizes_and_strides(shape(), at::IntArrayRef(steps));
+        out.unsafeGetTensorImpl()->set_sizes_and_strides(shape_, at::IntArrayRef(steps));
       }
     }
-    bump_version(out);
-    launch_into(op, out);
   }
 
-  // `outputs` have the call's shape and device.
-  template <class Op>
-  void launch_into(const Op& op, at::TensorList outputs) const {
-    if (outputs[0].numel() == 0) return;
-    Plan plan(*engine_dtype(common_));
+  // `outputs` have the call's shape and device, and are not empty.
+  Plan plan(at::TensorList outputs, Elements elements = Elements::Values) const {
+    Plan plan(engine_dtype(common_, elements));
     const at::Tensor* tensors[kMaxOperands];
+    bool is_dense = is_simple_;
     for (const at::Tensor& output : outputs) {
       tensors[plan.operands] = &output;
-      plan.add_output(output.mutable_data_ptr(), *engine_dtype(output.scalar_type()));
+      plan.add_output(output.mutable_data_ptr(), engine_dtype(output.scalar_type(), elements));
+      is_dense &= output.is_contiguous();
     }
-    for (const auto& [name, input] : inputs_) {
-      tensors[plan.operands] = &input;
-      if (is_constant(input)) {
-        plan.add_constant(Scalar::at(input.const_data_ptr(), *engine_dtype(input.scalar_type())));
+    for (const Argument& argument : inputs_) {
+      const at::Tensor& input = *(tensors[plan.operands] = &argument.tensor);
+      const DType dtype = engine_dtype(input.scalar_type(), elements);
+      if (is_constant(argument)) {
+        plan.add_constant(Scalar::at(input.const_data_ptr(), dtype));
       } else {
-        plan.add_input(input.const_data_ptr(), *engine_dtype(input.scalar_type()));
+        plan.add_input(input.const_data_ptr(), dtype);
       }
     }
-    for (size_t d = shape_.size(); d-- > 0;) {
-      plan.add_dim(shape_[d], [&](int k) { return broadcast_stride(*tensors[k], shape_, d); });
+    if (is_dense) {
+      plan.make_dense(outputs[0].numel());
+    } else {
+      for (size_t d = shape_.size(); d-- > 0;) {
+        plan.add_dim(shape_[d], [&](int k) { return broadcast_stride(*tensors[k], shape_, d); });
+      }
+      plan.simplify();
     }
-    plan.simplify();
-    launch(plan, op, device_);
+    return plan;
   }
 
  private:
-  // Python numbers, and the 0-dim CPU tensors that a CUDA call accepts, travel by value.
-  bool is_constant(const at::Tensor& input) const {
-    return input.device() != device_ || input.unsafeGetTensorImpl()->is_wrapped_number();
+  // The commonest call has nothing to broadcast or sort.
+  bool is_like_first(const at::Tensor& input) const {
+    return input.is_contiguous() && input.dim() > 0 && input.device() == device_ &&
+           input.sizes() == inputs_[0].tensor.sizes();
   }
 
   at::Device find_device() const {
@@ -124,27 +148,27 @@ class Call {
   }
 
   void broadcast(const Argument& input) {
+    at::DimVector& shape = broadcast_shape_;
     const at::IntArrayRef sizes = input.tensor.sizes();
-    if (shape_.empty()) return shape_.assign(sizes.begin(), sizes.end());
-    if (sizes.size() > shape_.size())
-      shape_.insert(shape_.begin(), sizes.size() - shape_.size(), 1);
-    const size_t missing = shape_.size() - sizes.size();
-    for (size_t d = shape_.size(); d-- > missing;) {
+    if (shape.empty()) return shape.assign(sizes.begin(), sizes.end());
+    if (sizes.size() > shape.size()) shape.insert(shape.begin(), sizes.size() - shape.size(), 1);
+    const size_t missing = shape.size() - sizes.size();
+    for (size_t d = shape.size(); d-- > missing;) {
       const int64_t size = sizes[d - missing];
-      ADD2_CHECK(size == shape_[d] || size == 1 || shape_[d] == 1, op_, "The size of tensor `",
-                 name_with_size(d), "` (", shape_[d], ") must match the size of tensor `",
+      ADD2_CHECK(size == shape[d] || size == 1 || shape[d] == 1, op_, "The size of tensor `",
+                 name_with_size(d), "` (", shape[d], ") must match the size of tensor `",
                  input.name, "` (", size, ") at non-singleton dimension ", d);
-      if (size != 1) shape_[d] = size;
+      if (size != 1) shape[d] = size;
     }
   }
 
   // The input that dimension d has its size from.
   const char* name_with_size(size_t d) const {
-    const int64_t from_end = shape_.size() - d;
+    const int64_t from_end = broadcast_shape_.size() - d;
     return std::find_if(inputs_.begin(), inputs_.end(),
                         [&](const Argument& input) {
                           return input.tensor.dim() >= from_end &&
-                                 input.tensor.size(-from_end) == shape_[d];
+                                 input.tensor.size(-from_end) == broadcast_shape_[d];
                         })
         ->name;
   }
@@ -152,7 +176,6 @@ class Call {
   void check_out() const {
     const at::Tensor& out = out_->tensor;
     check_writable(op_, *out_);
-    check_castable(op_, common_, *out_);
     const bool fits = out.sizes() == shape();
     for (const Argument& input : inputs_) {
       check_no_partial_overlap(op_, *out_, input);
@@ -162,14 +185,18 @@ class Call {
     if (fits) check_memory(op_, *out_);
   }
 
-  at::DimVector strides() const { return output_strides(inputs_, shape_, common_, device_); }
+  at::DimVector strides() const {
+    return is_simple_ ? at::DimVector() : output_strides(inputs_, shape_, common_, device_);
+  }
 
   const char* op_;
   c10::ArrayRef<Argument> inputs_;
   const Argument* out_;
   at::ScalarType common_;
   at::Device device_;
-  at::DimVector shape_;
+  bool is_simple_;
+  at::DimVector broadcast_shape_;
+  at::IntArrayRef shape_;
 };
 
 }  // namespace add2

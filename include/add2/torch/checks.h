@@ -5,35 +5,44 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/InferenceMode.h>
 
+#include "add2/torch/overlap.h"
+
 namespace add2 {
 
 struct Argument {
   const char* name;
   const at::Tensor& tensor;
+  bool is_number =
+      false;  // A 0-dim CPU tensor that stands for one, though torch has not marked it.
 };
+
+// What torch makes of a Python number: a 0-dim tensor that hardly counts in type promotion.
+inline bool is_wrapped_number(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
 
 // TORCH_CHECK, with the operator's name in front. Only a failure evaluates the message.
 #define ADD2_CHECK(condition, op, ...) TORCH_CHECK(condition, "add2.", op, ": ", __VA_ARGS__)
 
-// How many elements lie between the first and the last, both included.
-inline int64_t span_of(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return tensor.numel();
-  int64_t span = 1;
-  for (int64_t d = 0; d < tensor.dim(); ++d) span += (tensor.size(d) - 1) * tensor.stride(d);
-  return span;
+// A storage can be freed under its tensor, as FSDP does.
+inline size_t bytes_needed(const at::Tensor& tensor) {
+  return tensor.numel() == 0 ? 0 : (tensor.storage_offset() + span_of(tensor)) * tensor.itemsize();
 }
 
-// A storage can be freed under its tensor, as FSDP does, or be borrowed at any address.
+inline size_t bytes_held(const at::Tensor& tensor) {
+  return tensor.storage().data() ? tensor.storage().nbytes() : 0;
+}
+
 inline void check_memory(const char* op, Argument argument) {
   const at::Tensor& tensor = argument.tensor;
-  if (tensor.numel() == 0) return;
-  const size_t size = tensor.itemsize(), held = tensor.storage().nbytes();
-  const size_t needed = (tensor.storage_offset() + span_of(tensor)) * size;
-  const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
-  ADD2_CHECK(needed <= held && address != 0, op, "`", argument.name, "` needs ", needed,
-             " bytes of storage, but only ", address ? held : 0, " are allocated");
-  ADD2_CHECK(tensor.is_cpu() || (address & (size - 1)) == 0, op, "`", argument.name,
-             "` is not aligned to its element size of ", size, " bytes");
+  ADD2_CHECK(bytes_needed(tensor) <= bytes_held(tensor), op, "`", argument.name, "` needs ",
+             bytes_needed(tensor), " bytes of storage, but only ", bytes_held(tensor),
+             " are allocated");
+  // It can also be borrowed at any address.
+  const size_t size = tensor.itemsize();
+  ADD2_CHECK(
+      tensor.is_cpu() || (reinterpret_cast<uintptr_t>(tensor.storage().data()) & (size - 1)) == 0,
+      op, "`", argument.name, "` is not aligned to its element size of ", size, " bytes");
 }
 
 inline void check_same_device(const char* op, Argument first, Argument second) {

@@ -2,9 +2,13 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#ifndef _WIN32
+#include <pthread.h>
+#endif
 
 #ifdef ADD2_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -48,15 +52,23 @@ inline at::Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::S
                          : at::detail::empty_strided_cpu(shape, strides, dtype);
 }
 
+// OpenMP's threads do not survive a fork, and a child that waited for them would wait for ever.
+inline bool is_forked = false;
+#ifndef _WIN32
+inline const int kWatchesForks = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
+#endif
+
 // Follows torch's choice of instruction set, and so ATEN_CPU_CAPABILITY.
 inline const cpu::Context& cpu_context() {
   static const cpu::Context context{
       at::get_cpu_capability() == "AVX512" ? cpu::Isa::Avx512
       : at::get_cpu_capability() == "AVX2" ? cpu::Isa::Avx2
                                            : cpu::Isa::Baseline,
-      [](int64_t count, int64_t grain, cpu::Context::Task task, const void* state) {
-        at::parallel_for(0, count, grain,
-                         [&](int64_t begin, int64_t end) { task(state, begin, end); });
+      [](int64_t count, int64_t grain, cpu::Context::Task task, void* state) {
+        if (is_forked || count <= grain) return task(0, count, state);
+        // at::parallel_for would be compiled into us, with whichever OpenMP our compiler has.
+        TORCH_CHECK(torch_parallel_for(0, count, grain, task, state) == AOTI_TORCH_SUCCESS,
+                    "add2: one of torch's threads failed");
       }};
   return context;
 }

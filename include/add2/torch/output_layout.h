@@ -77,7 +77,8 @@ inline at::DimVector output_strides(c10::ArrayRef<Argument> inputs, at::IntArray
                                     at::ScalarType common, at::Device device) {
   detail::TensorRefs layouts;
   std::vector<at::Tensor> stand_ins;
-  for (const auto& [name, input] : inputs) {
+  for (const Argument& argument : inputs) {
+    const at::Tensor& input = argument.tensor;
     layouts.push_back(&input);
     // On the CPU torch casts by copying, and it is the dense copy whose strides count.
     if (device.is_cpu() && input.scalar_type() != common && !input.is_non_overlapping_and_dense()) {

@@ -11,22 +11,32 @@
 
 namespace add2 {
 
+// In the order of DType.
+constexpr at::ScalarType kTorchDTypes[] = {
+    at::kBool, at::kByte,     at::kChar,  at::kShort,  at::kInt,          at::kLong,
+    at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kComplexFloat, at::kComplexDouble};
+
+inline at::ScalarType torch_dtype(DType dtype) { return kTorchDTypes[int(dtype)]; }
+
 C10_ALWAYS_INLINE std::optional<DType> engine_dtype(at::ScalarType type) {
-  switch (type) {
-    case at::kBool: return DType::Bool;
-    case at::kByte: return DType::UInt8;
-    case at::kChar: return DType::Int8;
-    case at::kShort: return DType::Int16;
-    case at::kInt: return DType::Int32;
-    case at::kLong: return DType::Int64;
-    case at::kHalf: return DType::Float16;
-    case at::kBFloat16: return DType::BFloat16;
-    case at::kFloat: return DType::Float32;
-    case at::kDouble: return DType::Float64;
-    case at::kComplexFloat: return DType::Complex64;
-    case at::kComplexDouble: return DType::Complex128;
-    default: return std::nullopt;
-  }
+  static constexpr auto kNumberPlusOne = [] {
+    std::array<uint8_t, 256> table{};
+    for (size_t i = 0; i < std::size(kTorchDTypes); ++i) table[uint8_t(kTorchDTypes[i])] = i + 1;
+    return table;
+  }();
+  const int entry = kNumberPlusOne[uint8_t(type)];
+  return entry ? std::optional(DType(entry - 1)) : std::nullopt;
+}
+
+// As bits, all dtypes of a size but bool are one integer dtype.
+enum class Elements { Values, Bits };
+
+// Of a dtype that the engine has.
+inline DType engine_dtype(at::ScalarType type, Elements elements) {
+  const DType dtype = *engine_dtype(type);
+  if (elements == Elements::Values || dtype == DType::Bool || dtype == DType::Complex128)
+    return dtype;
+  return DType(int(DType::Int8) + ceil_log2(size_of(dtype)));
 }
 
 inline void warn_without_kernels() {

@@ -1,0 +1,169 @@
+// Loads kernels and launches them, as cheaply as CUDA allows, and explains a failure.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include "add2/cuda/router.h"
+
+#if CUDA_VERSION < 12050
+#error "add2 needs CUDA 12.5 or later"
+#endif
+
+namespace add2::cuda {
+
+// From source code, the name of a kernel in it and an architecture such as 90, to a cubin. It
+// throws NoKernel if it cannot. Null in a program that has no compiler.
+inline std::string (*compiler)(const std::string& source, const std::string& name,
+                               int architecture) = nullptr;
+
+// Fetched by name, so that nothing links against the driver and import works without one.
+inline void* driver_function(const char* name) {
+  void* found = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &found, 12050, cudaEnableLegacyStream);
+  if (!found) throw std::runtime_error("add2 needs a driver for CUDA 12.5 or later");
+  return found;
+}
+
+#define ADD2_DRIVER(function)                                              \
+  [] {                                                                     \
+    static void* const address = ::add2::cuda::driver_function(#function); \
+    return reinterpret_cast<decltype(&function)>(address);                 \
+  }()
+
+inline int architecture_of(int device) {
+  int major = 0, minor = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  return 10 * major + minor;
+}
+
+// The source of a kernel, and its name there.
+inline std::pair<std::string, std::string> spell(const Table& table, const Family& family,
+                                                 Route route, int operands) {
+  const std::string common = name_of(family.dtypes[0]);
+  std::string types = common;
+  for (int k = 0; k < operands; ++k) (types += ", ") += name_of(family.dtypes[1 + k]);
+  return {"#define ADD2_COMMON " + common + "\n#include \"add2/device/kernel.cuh\"\n" +
+              table.source + "\nnamespace add2::cuda {\nusing Body = BodyOf<Route(" +
+              std::to_string(int(route)) + "), Signature<Op, " + types + ">>;\n}\n",
+          "add2::cuda::kernel<add2::cuda::Body>"};
+}
+
+// Runs a plan on a GPU.
+class Driver : public Router {
+ public:
+  Driver(Table& table, const Plan& plan, const void* op, Stream stream)
+      : Router(table),
+        operands_(plan.operands),
+        op_(op),
+        numbers_(numbers_of(plan)),
+        // Of a tensor too large for the cache, the kernel before this one has left the end there,
+        // and the one after will want the start.
+        backwards_(!plan.batch && plan.bytes(0) >= tuning::kBackwardsBytes),
+        stream_(stream) {}
+
+ private:
+  void start_in(Family& family, const Launch& launch) override {
+    const Kernel::OnDevice kernel = kernel_for(family, launch.route);
+    CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config{uint32_t(launch.blocks), 1, 1, uint32_t(launch.threads), 1, 1};
+    config.sharedMemBytes = launch.shared_bytes;
+    config.hStream = stream_.handle;
+    config.attrs = &early;
+    config.numAttrs = kernel.waits;
+    const void* arguments[] = {launch.arguments, op_, &numbers_, &backwards_};
+    const auto attempt = [&] {
+      return ADD2_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(kernel.function),
+                                           const_cast<void**>(arguments), nullptr);
+    };
+    CUresult result = attempt();
+    // A new thread has no context until the runtime gives it one.
+    if (result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_INVALID_HANDLE) {
+      check(cudaSetDevice(stream_.device));
+      result = attempt();
+    }
+    check(result);
+    has_written_ = true;
+  }
+
+  Kernel::OnDevice kernel_for(Family& family, Route route) {
+    Kernel& kernel = family.kernel[int(route)];
+    const size_t device = stream_.device;
+    std::unique_lock lock(table_.mutex);
+    if (kernel.on_device.size() <= device) kernel.on_device.resize(device + 1);
+    if (kernel.on_device[device].function) return kernel.on_device[device];
+    std::string failure = kernel.failure;
+    lock.unlock();  // The compiler takes Python's lock, which another caller may hold.
+
+    Kernel::OnDevice loaded;
+    try {
+      check(cudaSetDevice(stream_.device));
+      if (failure.empty()) loaded = kernel.built ? load(kernel.built) : compile(family, route);
+    } catch (const NoKernel& error) {
+      failure = error.what();
+    }
+    lock.lock();
+    if (failure.empty()) return kernel.on_device[device] = loaded;
+    kernel.failure = failure;
+    if (has_written_) throw std::runtime_error(failure);
+    throw NoKernel(failure);
+  }
+
+  Kernel::OnDevice load(const void* built) const {
+    cudaFuncAttributes attributes;
+    cudaFunction_t function;
+    check(cudaFuncGetAttributes(&attributes, built));
+    check(cudaGetFuncBySymbol(&function, built));
+    // Whether it waits depends on the PTX that it came from, not on the GPU.
+    return {function, attributes.ptxVersion >= 90};
+  }
+
+  Kernel::OnDevice compile(const Family& family, Route route) const {
+    if (!compiler) throw NoKernel("add2: this program has no compiler for a missing kernel");
+    const int architecture = architecture_of(stream_.device);
+    const auto [source, name] = spell(table_, family, route, operands_);
+    const std::string cubin = compiler(source, name, architecture);
+    CUlibrary library;  // Stays loaded.
+    CUkernel only;
+    CUfunction function;
+    check(ADD2_DRIVER(cuLibraryLoadData)(&library, cubin.data(), nullptr, nullptr, 0, nullptr,
+                                         nullptr, 0));
+    check(ADD2_DRIVER(cuLibraryEnumerateKernels)(&only, 1, library));
+    check(ADD2_DRIVER(cuKernelGetFunction)(&function, only));
+    return {function, architecture >= 90};
+  }
+
+  static void check(CUresult result) {
+    if (result == CUDA_SUCCESS) return;
+    const char* text = "unknown error";
+    ADD2_DRIVER(cuGetErrorString)(result, &text);
+    throw std::runtime_error(std::string("add2: kernel launch failed: ") + text);
+  }
+
+  void check(cudaError_t error) const {
+    if (error == cudaSuccess) return;
+    cudaGetLastError();  // Otherwise the next torch call would report it again.
+    std::string message = std::string("add2: kernel launch failed: ") + cudaGetErrorString(error);
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
+        error == cudaErrorUnsupportedPtxVersion) {
+      const auto dotted = [](int n) {
+        return std::to_string(n / 10) + "." + std::to_string(n % 10);
+      };
+      message += ". The kernels were compiled for architecture";
+      for (const int architecture : table_.architectures) message += " " + dotted(architecture);
+      message += "; rebuild them for this GPU with TORCH_CUDA_ARCH_LIST=" +
+                 dotted(architecture_of(stream_.device));
+    }
+    throw std::runtime_error(message);
+  }
+
+  int operands_;
+  const void* op_;
+  Numbers<kMaxOperands> numbers_;
+  bool backwards_, has_written_ = false;
+  Stream stream_;
+};
+
+}  // namespace add2::cuda

@@ -1,0 +1,110 @@
+// One functor's GPU kernels, by dtypes and route. They are built ahead of time, or else compiled
+// when they are first needed.
+#pragma once
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "add2/device/routes.h"
+#include "add2/plan.h"
+
+namespace add2::cuda {
+
+using Routes = uint32_t;
+
+template <class... Each>
+constexpr Routes routes(Each... route) {
+  return ((Routes{1} << int(route)) | ...);
+}
+
+constexpr Routes kTypedRoutes = routes(Route::Untyped) - 1;
+
+// The common dtype, then each operand's.
+using DTypes = std::array<DType, 1 + kMaxOperands>;
+
+inline DTypes dtypes_of(const Plan& plan) {
+  DTypes dtypes{plan.dtype};
+  for (int k = 0; k < plan.operands; ++k) dtypes[1 + k] = plan.operand[k].dtype;
+  return dtypes;
+}
+
+// The type that the untyped kernel of a common dtype works in. Integers wrap, so they can be
+// computed in more bits and cut down afterwards; on an H100, 32 bits are up to 1.6 times as fast as
+// 64.
+constexpr DType untyped_dtype(DType common) {
+  if (common == DType::Float16 || common == DType::BFloat16) return DType::Float32;
+  return common < DType::Int32 ? DType::Int32 : common;
+}
+
+struct Kernel {
+  struct OnDevice {
+    void* function = nullptr;  // A CUfunction.
+    bool waits = false;        // For the kernel before it, so that it may be started early.
+  };
+
+  const void* built = nullptr;
+  std::vector<OnDevice> on_device;
+  std::string failure;  // Of its compilation, which is not tried twice.
+};
+
+// The kernels of one signature.
+struct Family {
+  DTypes dtypes;
+  Routes built = 0;
+  Kernel kernel[kRouteCount];
+};
+
+class Table {
+ public:
+  // Defines the type add2::Op for the compiler. Empty if there are only the built kernels.
+  std::string source;
+  bool takes_numbers = false;
+  // Whether each call is routed as a large one, so that a new size compiles no new kernel.
+  bool ignores_size = false;
+  std::vector<int> architectures;  // That the built kernels were compiled for, such as 90.
+  std::mutex mutex;                // Guards each Kernel's `on_device` and `failure`.
+
+  Family& family(const DTypes& dtypes) {
+    const std::lock_guard lock(mutex);
+    const auto [found, is_new] = families_.try_emplace(dtypes);
+    if (is_new) found->second.dtypes = dtypes;
+    return found->second;
+  }
+
+  // Only before the first launch.
+  void add(const DTypes& dtypes, Route route, const void* kernel) {
+    Family& added = route == Route::Untyped ? untyped_[dtypes[0]] : family(dtypes);
+    added.dtypes = dtypes;
+    added.built |= routes(route);
+    added.kernel[int(route)].built = kernel;
+  }
+
+  // Whether every call of these dtypes runs without a compiler, up to kUsualRank dimensions.
+  bool is_built_for(const DTypes& dtypes) {
+    return untyped_.count(untyped_dtype(dtypes[0])) ||
+           (family(dtypes).built & routes(Route::Scattered));
+  }
+
+  // Null unless a built kernel can read this plan's dtypes at run time.
+  Family* untyped(const Plan& plan) {
+    const auto found = untyped_.find(untyped_dtype(plan.dtype));
+    if (found == untyped_.end()) return nullptr;
+    for (int k = 0; k < plan.operands; ++k) {
+      const auto moves = k < plan.outputs ? untyped_stores : untyped_loads;
+      if (!moves(plan.operand[k].dtype, found->second.dtypes[1 + k])) return nullptr;
+    }
+    return &found->second;
+  }
+
+ private:
+  std::map<DTypes, Family> families_;
+  std::map<DType, Family> untyped_;
+};
+
+// Defined in the file that builds the functor's kernels.
+template <class Op>
+Table& table_of();
+
+}  // namespace add2::cuda

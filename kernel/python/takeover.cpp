@@ -1,0 +1,72 @@
+// The switch of add2.enable(), and its counts.
+#include <ATen/detail/CUDAHooksInterface.h>
+
+#include "../registry.h"
+#include "../takeover/row.h"
+#include "arguments.h"
+
+namespace add2::takeover {
+namespace {
+
+// Puts the named rows in the dispatcher's table for a kind of device, and takes the others out.
+void install(bool cuda, const std::set<std::string>& names, bool verify) {
+  // Never destroyed: at exit the dispatcher may be gone first.
+  static auto* const libraries = new std::optional<torch::Library>[2];
+  libraries[cuda].reset();
+  settings.verifies[cuda] = verify;
+  if (names.empty()) return;
+#ifndef ADD2_WITH_CUDA
+  if (cuda) return at::detail::getCUDAHooks().hasCUDA() ? warn_without_kernels() : void();
+#endif
+  // Replacing a kernel is the whole point, so the dispatcher's warning about it is dropped.
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  const auto key = cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  libraries[cuda].emplace(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+  for (Row* row : table()) {
+    if (!names.count(row->name)) continue;
+    for (const Form& form : row->forms)
+      libraries[cuda]->impl(form.name.c_str(), form.kernel(*row, cuda));
+  }
+}
+
+py::dict forms() {
+  py::dict all;
+  for (const Row* row : table()) {
+    py::list names;
+    for (const Form& form : row->forms) names.append(form.name);
+    all[row->name] = names;
+  }
+  return all;
+}
+
+py::dict counts(bool reset) {
+  const auto read = [&](std::atomic<int64_t>& count) {
+    return reset ? count.exchange(0) : count.load();
+  };
+  py::dict all;
+  for (Row* row : table()) all[row->name] = py::make_tuple(read(row->taken), read(row->left));
+  return all;
+}
+
+// For the tests. Every row is then checked anew.
+void rig(int appetite, const std::string& spoiled) {
+  settings.appetite = Appetite(appetite);
+  settings.spoiled = nullptr;
+  for (Row* row : table()) {
+    if (row->name == spoiled) settings.spoiled = row;
+    for (auto& trust : row->trust) trust = Trust::Unchecked;
+  }
+}
+
+const OnImport switches(+[](py::module_& module) {
+  module.def("takeover_install", install);
+  module.def("takeover_forms", forms);
+  module.def("takeover_counts", counts);
+  module.def("takeover_rig", rig);
+});
+
+}  // namespace
+}  // namespace add2::takeover

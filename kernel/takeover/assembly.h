@@ -1,0 +1,302 @@
+// The rows whose result is put together from blocks of their inputs: each block is one copy.
+#pragma once
+
+#include <ATen/WrapDimUtilsMulti.h>
+
+#include "moves.h"
+
+namespace add2::takeover {
+
+// A block of a tensor, without the cost of making a view.
+struct Block {
+  char* data;
+  at::DimVector strides;
+
+  explicit Block(const Tensor& input)
+      : data(static_cast<char*>(const_cast<void*>(input.const_data_ptr()))),
+        strides(input.strides()) {}
+
+  Block moved(int64_t dim, int64_t steps, DType dtype) const {
+    Block block = *this;
+    block.data += steps * strides[dim] * size_of(dtype);
+    return block;
+  }
+};
+
+class Assembly {
+ public:
+  // Each launch must move this much. With less, torch's single launch is faster.
+  static constexpr int64_t kLaunchBytes = 2 << 20;
+
+  Assembly(const Offer& offer, const Tensor& model)
+      : offer_(offer), type_(model.scalar_type()), dtype_(engine_dtype(type_, Elements::Bits)) {}
+
+  DType dtype() const { return dtype_; }
+
+  // Null unless the call is worth taking. torch's CPU kernels for these are memcpy already.
+  const Tensor* start(at::IntArrayRef shape, at::MemoryFormat format, int64_t launches) {
+    const int64_t numel = c10::multiply_integers(shape);
+    if (numel == 0) return nullptr;
+    if (minds_speed() && (offer_.device.is_cpu() || shape.size() > cuda::kUsualRank ||
+                          (launches > 1 && numel * size_of(dtype_) < launches * kLaunchBytes))) {
+      return nullptr;
+    }
+    const bool is_large = numel > cuda::tuning::kCompiledAbove;
+    if (!offer_.has_kernel<CopyPair>({dtype_, dtype_, dtype_, dtype_, dtype_}, is_large) ||
+        !offer_.is_trusted()) {
+      return nullptr;
+    }
+    result_ = offer_.out ? *offer_.out : allocate(shape, {}, type_, offer_.device);
+    if (!offer_.out) result_.unsafeGetTensorImpl()->empty_tensor_restride(format);
+    result_.mutable_data_ptr();  // Ends any sharing of its memory by copy-on-write.
+    return &result_;
+  }
+
+  void copy(at::IntArrayRef sizes, const Block& to, const Block& from) const {
+    run(Copy{}, sizes, {&to, &from});
+  }
+
+  void copy_pair(at::IntArrayRef sizes, const Block& to, const Block& next_to, const Block& from,
+                 const Block& next_from) const {
+    if (!are_neighbours(sizes, to, next_to))
+      return run(CopyPair{}, sizes, {&to, &next_to, &from, &next_from});
+    Block both = to;
+    for (int64_t& stride : both.strides) stride /= 2;
+    run(Interleave{}, sizes, {&both, &from, &next_from}, DType(int(dtype_) + 1));
+  }
+
+  void fill(at::IntArrayRef sizes, const Block& to, const Tensor& element) const {
+    run(Copy{}, sizes, {&to}, dtype_, &element);
+  }
+
+  bool can_interleave() const { return dtype_ >= DType::Int8 && dtype_ <= DType::Int32; }
+
+ private:
+  bool are_neighbours(at::IntArrayRef sizes, const Block& first, const Block& second) const {
+    const int size = size_of(dtype_);
+    bool are = can_interleave() && second.data == first.data + size &&
+               reinterpret_cast<uintptr_t>(first.data) % (2 * size) == 0;
+    for (size_t d = 0; d < sizes.size(); ++d) are &= sizes[d] == 1 || first.strides[d] % 2 == 0;
+    return are;
+  }
+
+  template <class Op>
+  void run(const Op& op, at::IntArrayRef sizes, c10::ArrayRef<const Block*> blocks,
+           std::optional<DType> stored = {}, const Tensor* element = nullptr) const {
+    if (c10::multiply_integers(sizes) == 0) return;
+    Plan plan(dtype_);
+    for (const Block* block : blocks) {
+      plan.operands < Op::kOutputs ? plan.add_output(block->data, stored.value_or(dtype_))
+                                   : plan.add_input(block->data, dtype_);
+    }
+    if (element) plan.add_constant(Scalar::at(element->const_data_ptr(), dtype_));
+    for (size_t d = sizes.size(); d-- > 0;)
+      plan.add_dim(sizes[d], [&](int k) { return blocks[k]->strides[d]; });
+    plan.simplify();
+    offer_.launch(plan, op);
+  }
+
+  const Offer& offer_;
+  at::ScalarType type_;
+  DType dtype_;
+  Tensor result_;
+};
+
+// With `stacks`, the parts lack dimension `dim`.
+inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_t dim,
+                  bool stacks) {
+  constexpr size_t kMaxParts = 32;
+  if (parts.empty() || (parts.size() > kMaxParts && minds_speed())) return std::nullopt;
+  const Tensor& first = *parts[0];
+  const int64_t rank = first.dim() + stacks;
+  if (first.dim() == 0 || dim < -rank || dim >= rank) return std::nullopt;
+  dim = (dim + rank) % rank;
+
+  // torch stacks by adding a dimension to each part, or by joining them along the next.
+  const auto sizes_of = [&](const Tensor& part) {
+    at::DimVector sizes(part.sizes());
+    if (stacks) sizes.insert(sizes.begin() + dim, 1);
+    return sizes;
+  };
+  const auto block_of = [&](const Tensor& part) {
+    Block block(part);
+    if (stacks)
+      block.strides.insert(block.strides.begin() + dim,
+                           dim < part.dim() ? part.size(dim) * part.stride(dim) : 1);
+    return block;
+  };
+  at::DimVector shape = sizes_of(first);
+  shape[dim] = 0;
+  at::MemoryFormat format = first.suggest_memory_format();
+  for (const Tensor* part : parts) {
+    if (!are_alike(offer, {{"first", first}, {"part", *part}}) || part->dim() != first.dim() ||
+        part->numel() == 0) {
+      return std::nullopt;
+    }
+    at::DimVector sizes = sizes_of(*part);
+    const int64_t length = std::exchange(sizes[dim], shape[dim]);
+    if (sizes != shape || (offer.out && Range(*offer.out).meets(Range(*part)))) return std::nullopt;
+    check_memory("cat", {"part", *part});
+    shape[dim] += length;
+    if (part->suggest_memory_format() != format) format = at::MemoryFormat::Contiguous;
+    // What torch then makes of a layout that looks like channels-last is not worth following.
+    if (stacks) {
+      const auto strides = block_of(*part).strides;
+      sizes[dim] = 1;
+      if (part->suggest_memory_format() != at::MemoryFormat::Contiguous ||
+          c10::is_channels_last_strides_2d<int64_t>(sizes, strides) ||
+          c10::is_channels_last_strides_3d<int64_t>(sizes, strides)) {
+        return std::nullopt;
+      }
+    }
+  }
+  if (offer.out) {
+    if (offer.out->sizes() != at::IntArrayRef(shape) || may_overlap_itself(*offer.out))
+      return std::nullopt;
+    check_memory("cat", {"out", *offer.out});
+  }
+
+  // How many bytes of the result one step along `dim` covers without a gap.
+  int64_t step_bytes = first.element_size();
+  const bool has_channels_last = format != at::MemoryFormat::Contiguous;
+  for (int64_t d = 1; d < rank; ++d) {
+    if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim) step_bytes *= shape[d];
+  }
+  Assembly assembly(offer, first);
+  const int64_t row_bytes = step_bytes * sizes_of(first)[dim];
+  const bool interleaves = parts.size() == 2 && row_bytes == first.element_size() &&
+                           shape[dim] == 2 && assembly.can_interleave();
+  const bool has_packs =
+      row_bytes % cuda::kPackBytes == 0 && step_bytes * shape[dim] % cuda::kPackBytes == 0;
+  const bool pairs = (interleaves || has_packs) &&
+                     std::all_of(parts.begin(), parts.end(),
+                                 [&](auto part) { return part->sizes() == first.sizes(); });
+  const int64_t launches = pairs ? ceil_div(parts.size(), 2) : parts.size();
+  // Each launch would write a part of every sector.
+  constexpr int64_t kShortestRowBytes = 64;
+  if (minds_speed() && launches > 1 && step_bytes * shape[dim] < kShortestRowBytes * launches)
+    return std::nullopt;
+
+  const Tensor* result = assembly.start(shape, format, launches);
+  if (!result) return std::nullopt;
+  Block to(*result);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const at::DimVector sizes = sizes_of(*parts[i]);
+    Block next = to.moved(dim, sizes[dim], assembly.dtype());
+    if (pairs && i + 1 < parts.size()) {
+      assembly.copy_pair(sizes, to, next, block_of(*parts[i]), block_of(*parts[i + 1]));
+      next = next.moved(dim, sizes[dim], assembly.dtype());
+      ++i;
+    } else {
+      assembly.copy(sizes, to, block_of(*parts[i]));
+    }
+    to = next;
+  }
+  return *result;
+}
+
+template <class List>
+Taken join_list(const Offer& offer, const List& tensors, int64_t dim) {
+  c10::SmallVector<const Tensor*, 8> parts;
+  for (const Tensor& part : tensors) parts.push_back(&part);
+  return join(offer, parts, dim, /*stacks=*/std::is_same_v<List, at::TensorList>);
+}
+
+constexpr auto cat = join_list<at::ITensorListRef>;
+constexpr auto stack = join_list<at::TensorList>;
+
+// torch fills the whole result, and then copies the input over it. This fills the margins alone.
+inline Taken pad(const Offer& offer, const Tensor& self, c10::SymIntArrayRef widths,
+                 const at::Scalar& value) {
+  const at::IntArrayRef margins = C10_AS_INTARRAYREF_SLOW(widths);
+  const int64_t padded = margins.size() / 2, sides = std::count_if(margins.begin(), margins.end(),
+                                                                   [](int64_t n) { return n > 0; });
+  if (margins.size() % 2 || padded > self.dim() || sides == 0 || self.numel() == 0 ||
+      *std::min_element(margins.begin(), margins.end()) < 0) {
+    return std::nullopt;
+  }
+  check_memory("pad", {"self", self});
+  at::DimVector sizes(self.sizes());
+  for (int64_t i = 0; i < padded; ++i)
+    sizes[self.dim() - 1 - i] += margins[2 * i] + margins[2 * i + 1];
+  const Taken filler = one_element(value, self.scalar_type());
+  Assembly assembly(offer, self);
+  const Tensor* result =
+      filler ? assembly.start(sizes, self.suggest_memory_format(), 1 + sides) : nullptr;
+  if (!result) return std::nullopt;
+
+  // From the slowest dimension in, each margin is cut off what is left.
+  Block inside(*result);
+  for (int64_t i = padded; i-- > 0;) {
+    const int64_t d = self.dim() - 1 - i;
+    sizes[d] = margins[2 * i];
+    assembly.fill(sizes, inside, *filler);
+    inside = inside.moved(d, sizes[d], assembly.dtype());
+    sizes[d] = margins[2 * i + 1];
+    assembly.fill(sizes, inside.moved(d, self.size(d), assembly.dtype()), *filler);
+    sizes[d] = self.size(d);
+  }
+  assembly.copy(sizes, inside, Block(self));
+  return *result;
+}
+
+// Swaps two blocks along each dimension, in one pass where torch takes one for each.
+inline Taken roll(const Offer& offer, const Tensor& self, c10::SymIntArrayRef steps,
+                  at::IntArrayRef dims) {
+  constexpr size_t kMaxDims = 3;
+  const at::IntArrayRef shifts = C10_AS_INTARRAYREF_SLOW(steps);
+  // With a dimension of size 1, the result's strides are up to the way that torch takes.
+  if (dims.empty() || dims.size() > kMaxDims || dims.size() != shifts.size() || self.numel() == 0 ||
+      self.strides() != at::IntArrayRef(c10::contiguous_strides(self.sizes()))) {
+    return std::nullopt;
+  }
+  const auto rolled = at::dim_list_to_bitset(dims, self.dim());  // Throws if one is repeated.
+  constexpr int64_t kShortestRow = 32;
+  if (self.dim() == 0 || (minds_speed() && rolled[self.dim() - 1] && self.size(-1) < kShortestRow))
+    return std::nullopt;
+  check_memory("roll", {"self", self});
+  Assembly assembly(offer, self);
+  const Tensor* result =
+      assembly.start(self.sizes(), at::MemoryFormat::Contiguous, 1 << dims.size());
+  if (!result) return std::nullopt;
+
+  for (int corner = 0; corner < 1 << dims.size(); ++corner) {
+    at::DimVector sizes(self.sizes());
+    Block to(*result), from(self);
+    for (size_t i = 0; i < dims.size(); ++i) {
+      const int64_t d = at::maybe_wrap_dim(dims[i], self.dim()), size = sizes[d];
+      const int64_t shift = (shifts[i] % size + size) % size;
+      const bool wraps = corner >> i & 1;
+      sizes[d] = wraps ? shift : size - shift;
+      (wraps ? from : to) = (wraps ? from : to).moved(d, size - sizes[d], assembly.dtype());
+    }
+    assembly.copy(sizes, to, from);
+  }
+  return *result;
+}
+
+// By a factor of two, which is the usual one, and leaves no doubt about the nearest pixel.
+inline Taken upsample_nearest(const Offer& offer, const Tensor& self,
+                              c10::SymIntArrayRef output_size, std::optional<double> scale_h,
+                              std::optional<double> scale_w) {
+  if (self.dim() != 4 || !self.is_floating_point() || scale_h.value_or(2) != 2 ||
+      scale_w.value_or(2) != 2)
+    return std::nullopt;
+  const int64_t shape[] = {self.size(0), self.size(1), 2 * self.size(2), 2 * self.size(3)};
+  if (C10_AS_INTARRAYREF_SLOW(output_size) != at::IntArrayRef(shape + 2, 2)) return std::nullopt;
+  check_memory("upsample_nearest", {"self", self});
+  Assembly assembly(offer, self);
+  const Tensor* result = assembly.start(shape, self.suggest_memory_format(), 1);
+  if (!result) return std::nullopt;
+
+  // Each pixel goes to two columns, by a pair of copies, and to two rows, by one more dimension.
+  Block left(*result), from(self);
+  Block right = left.moved(3, 1, assembly.dtype());
+  left.strides = right.strides = {left.strides[0], left.strides[1], 2 * left.strides[2],
+                                  2 * left.strides[3], left.strides[2]};
+  from.strides.push_back(0);
+  assembly.copy_pair({shape[0], shape[1], self.size(2), self.size(3), 2}, left, right, from, from);
+  return *result;
+}
+
+}  // namespace add2::takeover

@@ -1,0 +1,154 @@
+// What the dispatcher calls for one overload: our kernel if it takes the call, and otherwise
+// torch's.
+#pragma once
+
+#include <ATen/core/IListRef.h>
+
+#include "offer.h"
+
+namespace add2::takeover {
+
+// Calls `body` on each tensor in an argument.
+template <class T, class Body>
+void for_each_tensor(const T& argument, const Body& body) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    body(argument);
+  } else if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef>) {
+    for (const Tensor& tensor : argument) body(tensor);
+  } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
+    if (argument) body(*argument);
+  }
+}
+
+// One class serves every form of a signature, which halves the time that the table takes to
+// compile.
+template <class Signature>
+class Kernel;
+
+template <class Result, class... Parameters>
+class Kernel<Result(Parameters...)> {
+  using Value = std::decay_t<Result>;
+
+  static constexpr bool kWrites = std::is_reference_v<Result>;
+  static constexpr bool kInPlace = std::is_same_v<TypeAt<0, Types<Parameters...>>, Tensor&>;
+
+ public:
+  using OurFunction = std::optional<Value> (*)(const Offer&, Parameters...);
+
+  // `Ours(offer, arguments...)` is one function for an operator's functional, in-place and out=
+  // forms, so it is not given `out`. It returns nothing if it declines.
+  template <auto Ours>
+  static std::optional<Value> without_out(const Offer& offer, Parameters... arguments) {
+    constexpr size_t kInputs = sizeof...(Parameters) - (kWrites && !kInPlace);
+    return call_with_first<Ours>(std::make_index_sequence<kInputs>{}, offer, arguments...);
+  }
+
+  Kernel(Row& row, OurFunction ours, Result (*torchs)(Parameters...))
+      : row_(row), ours_(ours), torchs_(torchs) {}
+
+  Result operator()(Parameters... arguments) const {
+    if (errand != Errand::None && (errand == Errand::Comparing || probed != &row_))
+      return torchs_(arguments...);
+    auto taken = attempt(arguments...);
+    if (errand == Errand::None)
+      (taken ? row_.taken : row_.left).fetch_add(1, std::memory_order_relaxed);
+    if (!taken) return torchs_(arguments...);
+    if constexpr (kWrites) {
+      return target(arguments...);
+    } else {
+      return std::move(*taken);
+    }
+  }
+
+ private:
+  template <auto Ours, size_t... I>
+  static std::optional<Value> call_with_first(std::index_sequence<I...>, const Offer& offer,
+                                              Parameters... arguments) {
+    return Ours(offer, std::get<I>(std::tie(arguments...))...);
+  }
+
+  static Tensor& target(Parameters... arguments) {
+    return std::get<kInPlace ? 0 : sizeof...(Parameters) - 1>(std::tie(arguments...));
+  }
+
+  std::optional<Value> attempt(Parameters... arguments) const {
+    bool are_plain = true;
+    at::Device device = at::kCPU;
+    (for_each_tensor(arguments,
+                     [&](const Tensor& tensor) {
+                       are_plain = are_plain && tensor.defined() && is_plain(tensor);
+                       if (are_plain && tensor.is_cuda()) device = tensor.device();
+                     }),
+     ...);
+    if (!are_plain) return std::nullopt;
+    Offer offer{row_, device, nullptr, kInPlace};
+    if constexpr (kWrites) offer.out = &target(arguments...);
+    if ((errand == Errand::Probing || settings.verifies[device.is_cuda()]) &&
+        !is_capturing(device)) {
+      return run_both(offer, arguments...);
+    }
+    return run_ours(offer, arguments...);
+  }
+
+  std::optional<Value> run_ours(const Offer& offer, Parameters... arguments) const {
+    std::optional<Value> result;
+    try {
+      result = ours_(offer, arguments...);
+    } catch (const c10::Error&) {
+      if (offer.has_written) throw;  // Otherwise the call is wrong, and the error is to be torch's.
+    } catch (const NoKernel& missing) {
+      TORCH_WARN_ONCE("add2.enable() leaves some calls to torch, for want of a kernel. ",
+                      missing.what());
+    }
+    if constexpr (std::is_same_v<Value, Tensor>) {
+      if (result && &row_ == settings.spoiled) {
+        const OnErrand spoiling(Errand::Comparing);
+        result->copy_(result->eq(0));
+      }
+    }
+    return result;
+  }
+
+  C10_NOINLINE std::optional<Value> run_both(const Offer& offer, Parameters... arguments) const {
+    Tensor before;
+    if constexpr (kWrites) {
+      const Tensor& out = *offer.out;
+      if (may_overlap_itself(out) || bytes_needed(out) > bytes_held(out)) return std::nullopt;
+      const OnErrand comparing(Errand::Comparing);
+      before = out.clone();
+    }
+    std::optional<Value> ours = run_ours(offer, arguments...);
+    if (!ours) return ours;
+
+    const OnErrand comparing(Errand::Comparing);
+    if constexpr (kWrites) {
+      ours = at::empty_strided(ours->sizes(), ours->strides(), ours->options()).copy_(*ours);
+      if (offer.out->sizes() != before.sizes()) offer.out->resize_(before.sizes());
+      offer.out->copy_(before);
+    }
+    const std::string found = difference(*ours, Value(torchs_(arguments...)));
+    if (found.empty()) return ours;
+    std::string operands;
+    (for_each_tensor(
+         arguments,
+         [&](const Tensor& x) { operands += (operands.empty() ? "" : "; ") + describe(x); }),
+     ...);
+    throw Difference(c10::str("add2's `", row_.name, "` ", found, ", for ", operands));
+  }
+
+  Row& row_;
+  OurFunction ours_;
+  Result (*torchs_)(Parameters...);
+};
+
+template <class Overload, auto Ours>
+Form form(typename Overload::schema* on_cpu, typename Overload::schema* on_cuda) {
+  using Own = Kernel<typename Overload::schema>;
+  const auto make = [=](Row& row, bool cuda) {
+    return torch::CppFunction(Own(row, Own::template without_out<Ours>, cuda ? on_cuda : on_cpu));
+  };
+  return {c10::str(Overload::name, *Overload::overload_name ? "." : "", Overload::overload_name),
+          make};
+}
+
+}  // namespace add2::takeover

@@ -1,0 +1,148 @@
+// A call that torch was about to run. Declining it is always safe, and must cost next to nothing.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "add2/cpu/launch.h"
+#include "add2/cuda/table.h"
+#include "add2/cuda/tuning.h"
+#include "trust.h"
+
+namespace add2::takeover {
+
+using Taken = std::optional<Tensor>;
+
+// The dimension along which a tensor has its smallest step, counted from the end; 0 if it has none.
+inline int64_t fastest_dim(const Tensor& tensor) {
+  int64_t fastest = 0;
+  for (int64_t d = -1; d >= -tensor.dim(); --d) {
+    const bool moves = tensor.size(d) > 1 && tensor.stride(d) != 0;
+    if (moves && (fastest == 0 || tensor.stride(d) < tensor.stride(fastest))) fastest = d;
+  }
+  return fastest;
+}
+
+struct Offer {
+  Row& row;
+  at::Device device;
+  const Tensor* out;  // Null if the result is a new tensor.
+  bool in_place;
+  mutable bool has_written = false;
+
+  // Whether a kernel is built for these dtypes, or else the call is worth a compilation.
+  template <class Op>
+  bool has_kernel([[maybe_unused]] const cuda::DTypes& dtypes,
+                  [[maybe_unused]] bool is_worth_it) const {
+    bool supported = false;
+    visit(dtypes[0],
+          [&](auto tag) { supported = Op::template kSupports<typename decltype(tag)::type>; });
+#ifdef ADD2_WITH_CUDA
+    if (supported && device.is_cuda()) {
+      const bool compiles = errand == Errand::None && (is_worth_it || !minds_speed());
+      return compiles || cuda::table_of<Op>().is_built_for(dtypes);
+    }
+#endif
+    return supported;
+  }
+
+  // The last question, since at first it takes some milliseconds to answer.
+  bool is_trusted() const { return errand == Errand::Probing || takeover::is_trusted(row, device); }
+
+  template <class Op>
+  void launch(const Plan& plan, const Op& op) const {
+    std::optional<at::RecordFunction> profiled;
+    if (C10_UNLIKELY(at::hasCallbacks()) &&
+        profiled.emplace(at::RecordScope::FUNCTION).isActive()) {
+      profiled->before(std::string("add2::") + row.name);
+    }
+    add2::launch(plan, op, device);
+    has_written = true;
+  }
+};
+
+// An elementwise call. Its constructor throws if the call is wrong.
+class Mapping {
+ public:
+  Mapping(const Offer& offer, c10::ArrayRef<Argument> inputs, at::ScalarType common)
+      : offer_(offer),
+        inputs_(inputs),
+        out_{"out", offer.out ? *offer.out : inputs[0].tensor},
+        call_(offer.row.name, inputs, common, offer.out ? &out_ : nullptr) {}
+
+  const Call& call() const { return call_; }
+
+  // Whether every operand is one stretch of memory with its elements in the same order.
+  bool is_dense() const {
+    const Tensor& model = offer_.out
+                              ? *offer_.out
+                              : inputs_[call_.is_constant(inputs_[0]) && inputs_.size() > 1].tensor;
+    if (call_.is_simple()) return model.is_contiguous();
+    return model.is_non_overlapping_and_dense() &&
+           std::all_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
+             return call_.is_constant(input) || (input.tensor.sizes() == model.sizes() &&
+                                                 input.tensor.strides() == model.strides());
+           });
+  }
+
+  bool casts() const {
+    return out_dtype() != call_.dtype() ||
+           std::any_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
+             return input.tensor.dim() > 0 && input.tensor.scalar_type() != call_.dtype();
+           });
+  }
+
+  template <class Op>
+  Taken run(const Op& op, Elements elements = Elements::Values) const {
+    const int64_t numel = c10::multiply_integers(call_.shape());
+    if (numel == 0 || (minds_speed() && !gains(numel))) return std::nullopt;
+    // torch warns as it resizes an `out` that holds something.
+    if (offer_.out && (call_.may_race() || (offer_.out->sizes() != call_.shape() &&
+                                            (offer_.in_place || offer_.out->numel() > 0)))) {
+      return std::nullopt;
+    }
+    cuda::DTypes dtypes{engine_dtype(call_.dtype(), elements), engine_dtype(out_dtype(), elements)};
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      dtypes[2 + i] = call_.is_constant(inputs_[i])
+                          ? dtypes[0]
+                          : engine_dtype(inputs_[i].tensor.scalar_type(), elements);
+    }
+    const bool is_large = numel > cuda::tuning::kCompiledAbove;
+    if (!is_large && minds_speed() && call_.shape().size() > cuda::kUsualRank) return std::nullopt;
+    if (!offer_.has_kernel<Op>(dtypes, is_large && (casts() || !is_dense())) ||
+        !offer_.is_trusted())
+      return std::nullopt;
+
+    const Tensor result = offer_.out ? *offer_.out : call_.new_output(call_.dtype());
+    if (offer_.out) call_.resize_out();  // The dispatcher bumps its version.
+    offer_.launch(call_.plan(result, elements), op);
+    return result;
+  }
+
+ private:
+  at::ScalarType out_dtype() const {
+    return offer_.out ? offer_.out->scalar_type() : call_.dtype();
+  }
+
+  bool gains(int64_t numel) const {
+    if (offer_.device.is_cuda()) {
+      // torch is faster on dense elements of 8 bytes or more while they stay in the cache.
+      return numel <= (1 << 16) || c10::elementSize(call_.dtype()) < 8 || casts() || !is_dense();
+    }
+    // torch's CPU kernels cast by copying, and walk a transposed input a line for each element.
+    if ((casts() && inputs_.size() > 1) ||
+        (call_.is_simple() && numel <= cpu::tuning::kGrainElements))
+      return true;
+    return numel > cpu::tuning::kGrainElements &&
+           std::any_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
+             return input.tensor.numel() == numel && out_.tensor.numel() == numel &&
+                    fastest_dim(input.tensor) != fastest_dim(out_.tensor);
+           });
+  }
+
+  const Offer& offer_;
+  c10::ArrayRef<Argument> inputs_;
+  Argument out_;
+  Call call_;
+};
+
+}  // namespace add2::takeover

@@ -1,0 +1,122 @@
+// The operators that add2.enable() takes over. A row has a name, the calls that check it at its
+// first use, and for each of its forms our function and torch's.
+#include <ATen/CPUFunctions.h>
+#include <ATen/CompositeExplicitAutogradFunctions.h>
+#include <ATen/Operators.h>
+
+#ifdef ADD2_WITH_CUDA
+#include <ATen/CUDAFunctions.h>
+#define ADD2_GPU at::cuda
+#else
+#define ADD2_GPU at::cpu
+#endif
+
+#include "assembly.h"
+#include "batch_norm.h"
+#include "form.h"
+
+namespace add2::takeover {
+namespace rows {
+
+// A sum that is a tie between two halves only if it is first rounded to float.
+void add_into_narrower(const Tensor& a) {
+  Tensor out = at::empty_like(a);
+  at::add_out(out, a.to(at::kDouble),
+              at::full({1}, 0x1p-11 + 0x1p-30, a.options().dtype(at::kDouble)));
+}
+
+void normalise(const Tensor& a, at::MemoryFormat format) {
+  const Tensor image = a.view({1, a.size(0), 4, -1}).contiguous(format), values = a[0];
+  at::native_batch_norm(image, values.roll(12), values.roll(9), values.roll(15), values.abs(),
+                        false, 0.1, 1e-5);
+}
+
+// `a` and `b` hold every pair of edge values.
+#define ADD2_ROW(name, ...)                                                                \
+  Row name{#name, []([[maybe_unused]] const Tensor& a, [[maybe_unused]] const Tensor& b) { \
+             __VA_ARGS__;                                                                  \
+           }};
+
+ADD2_ROW(add, a + b, a.add(b, 0.3), a + 1.001, a + b.to(at::kFloat), add_into_narrower(a))
+ADD2_ROW(sub, a - b, a.sub(b, 0.3), a - 1.001)
+ADD2_ROW(rsub, at::rsub(a, b), at::rsub(a, 1.001, 0.3))
+ADD2_ROW(mul, a* b, a * 1.001, a* b.to(at::kFloat))
+ADD2_ROW(div, a / b, a / 0.3, a / 7)
+ADD2_ROW(neg, -b)
+ADD2_ROW(addcmul, a.addcmul(b, a.flip(1)), b.addcmul(a, b.roll(5, 0), 0.3))
+ADD2_ROW(copy, b.contiguous(), b.to(at::kFloat), b.to(at::kHalf), b.to(at::kBFloat16))
+ADD2_ROW(where, at::where(a > b, a, b))
+ADD2_ROW(masked_fill, b.masked_fill(a > b, 1 + 0x1p-11 + 0x1p-30))
+ADD2_ROW(cat, at::cat({a, b}, 1), at::cat({a, b.slice(0, 3)}))
+ADD2_ROW(stack, at::stack({a, b}, -1), at::stack({a, b, a}))
+ADD2_ROW(pad, at::constant_pad_nd(b, {1, 2, 0, 3}, 1 + 0x1p-11 + 0x1p-30))
+ADD2_ROW(roll, a.roll({5, -7}, {0, 1}))
+ADD2_ROW(upsample_nearest, at::upsample_nearest2d(a.view({2, 3, 8, -1}), {16, 2 * a.size(1)}))
+ADD2_ROW(silu, at::silu(b), at::silu_backward(a, b))
+ADD2_ROW(gelu, at::gelu(b), at::gelu(b, "tanh"), at::gelu_backward(a, b),
+         at::gelu_backward(a, b, "tanh"))
+ADD2_ROW(sigmoid, b.sigmoid(), at::sigmoid_backward(a, b))
+ADD2_ROW(tanh, b.tanh(), at::tanh_backward(a, b))
+ADD2_ROW(batch_norm, normalise(a, at::MemoryFormat::Contiguous),
+         normalise(a, at::MemoryFormat::ChannelsLast))
+
+}  // namespace rows
+
+// torch's own kernels stay callable while they are out of the dispatcher's table. Some operators
+// have one for each device, and some one for both.
+#define ADD2_FORM(overload, ours, function) \
+  form<at::_ops::overload, ours>(at::cpu::function, ADD2_GPU::function)
+#define ADD2_SHARED_FORM(overload, ours, function)                        \
+  form<at::_ops::overload, ours>(at::compositeexplicitautograd::function, \
+                                 at::compositeexplicitautograd::function)
+
+// Functional, in place and out=.
+#define ADD2_FORMS(row, suffix, ours)                                         \
+  ADD2_FORM(row##suffix, ours, row), ADD2_FORM(row##_##suffix, ours, row##_), \
+      ADD2_FORM(row##_out, ours, row##_outf)
+#define ADD2_BACKWARD_FORMS(row, ours)             \
+  ADD2_FORM(row##_backward, ours, row##_backward), \
+      ADD2_FORM(row##_backward_grad_input, ours, row##_backward_outf)
+
+const std::vector<Row*>& table() {
+  const auto row = [](Row& row, std::vector<Form> forms) {
+    return row.forms = std::move(forms), &row;
+  };
+  static const std::vector<Row*> all{
+      row(rows::add, {ADD2_FORMS(add, _Tensor, add)}),
+      row(rows::sub, {ADD2_FORMS(sub, _Tensor, sub)}),
+      row(rows::rsub,
+          {ADD2_FORM(rsub_Tensor, rsub, rsub), ADD2_SHARED_FORM(rsub_Scalar, rsub_number, rsub)}),
+      row(rows::mul, {ADD2_FORMS(mul, _Tensor, mul)}),
+      row(rows::div, {ADD2_FORMS(div, _Tensor, div)}),
+      row(rows::neg, {ADD2_FORMS(neg, , neg)}),
+      row(rows::addcmul, {ADD2_FORMS(addcmul, , addcmul)}),
+      row(rows::copy, {ADD2_SHARED_FORM(copy_, copy, copy_)}),
+      row(rows::where,
+          {ADD2_FORM(where_self, where, where), ADD2_FORM(where_self_out, where, where_outf)}),
+      row(rows::masked_fill,
+          {ADD2_SHARED_FORM(masked_fill_Scalar, masked_fill, masked_fill),
+           ADD2_SHARED_FORM(masked_fill_Tensor, masked_fill_by_tensor, masked_fill),
+           ADD2_FORM(masked_fill__Scalar, masked_fill, masked_fill_),
+           ADD2_FORM(masked_fill__Tensor, masked_fill_by_tensor, masked_fill_)}),
+      row(rows::cat, {ADD2_FORM(cat, cat, cat), ADD2_FORM(cat_out, cat, cat_outf)}),
+      row(rows::stack,
+          {ADD2_SHARED_FORM(stack, stack, stack), ADD2_SHARED_FORM(stack_out, stack, stack_outf)}),
+      row(rows::pad, {ADD2_SHARED_FORM(constant_pad_nd, pad, constant_pad_nd_symint)}),
+      row(rows::roll, {ADD2_FORM(roll, roll, roll_symint)}),
+      row(rows::upsample_nearest,
+          {ADD2_FORM(upsample_nearest2d, upsample_nearest, upsample_nearest2d_symint)}),
+      row(rows::silu,
+          {ADD2_FORMS(silu, , activation<Silu>), ADD2_BACKWARD_FORMS(silu, silu_backward)}),
+      row(rows::gelu, {ADD2_FORMS(gelu, , gelu), ADD2_BACKWARD_FORMS(gelu, gelu_backward)}),
+      row(rows::sigmoid,
+          {ADD2_FORMS(sigmoid, , activation<ExactSigmoid>),
+           ADD2_BACKWARD_FORMS(sigmoid, gradient_from_output<ExactSigmoidBackward>)}),
+      row(rows::tanh, {ADD2_FORMS(tanh, , activation<Tanh>),
+                       ADD2_BACKWARD_FORMS(tanh, gradient_from_output<TanhBackward>)}),
+      row(rows::batch_norm, {ADD2_FORM(native_batch_norm, batch_norm, native_batch_norm)}),
+  };
+  return all;
+}
+
+}  // namespace add2::takeover

@@ -1,0 +1,88 @@
+"""torch's own database of operators and samples, forward and backward, with enable() on against off.
+
+The tests run a seeded part. For all of it: python tests/opinfo.py --device cuda [--shard 0 4]
+"""
+
+import argparse
+import random
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import add2
+import support
+
+DTYPES = [torch.bfloat16, torch.float32]
+
+
+def outcome(op, sample):
+    """The results and gradients, or the error's type."""
+    torch.manual_seed(0)
+    try:
+        sample = sample.transform(
+            lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+        )
+        results = [x for x in tree_leaves(op(sample.input, *sample.args, **sample.kwargs)) if torch.is_tensor(x)]
+        leaves = [x for x in tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x) and x.requires_grad]
+        ends = [x for x in results if x.requires_grad and x.layout == torch.strided]
+        if ends and leaves:
+            results += torch.autograd.grad(ends, leaves, list(map(torch.randn_like, ends)), allow_unused=True)
+        return [x.detach().resolve_conj().resolve_neg() for x in results if x is not None and x.layout == torch.strided]
+    except Exception as error:
+        return type(error)
+
+
+def agree(a, b):
+    if not isinstance(a, list) or not isinstance(b, list):
+        return a == b
+    return len(a) == len(b) and all(
+        x.stride() == y.stride() and support.same_bits(x, y) for x, y in zip(a, b, strict=True)
+    )
+
+
+def compare(device, keep=lambda index, op: True, samples_each=None):
+    """Returns the number of samples, the operators that differed, and the counts."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    rng, total, different = random.Random(0), 0, set()
+    with support.taking(device), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "add2")
+        for index, op in enumerate(op_db):
+            # Uninitialised memory differs anyway, and jiterator compiles for seconds.
+            if not keep(index, op) or "empty" in op.name or "jiterator" in op.name:
+                continue
+            for dtype in (x for x in DTYPES if op.supports_dtype(x, device)):
+                add2.disable(device)
+                grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+                samples = list(op.sample_inputs(device, dtype, requires_grad=grad))
+                samples = rng.sample(samples, min(len(samples), samples_each or len(samples)))
+                samples += [x.noncontiguous() for x in samples[::2] if is_strided(x)]
+                expected = [outcome(op, sample) for sample in samples]
+                add2.enable(device)
+                actual = [outcome(op, sample) for sample in samples]
+                add2.disable(device)
+                total += len(samples)
+                for sample, got, wanted in zip(samples, actual, expected, strict=True):
+                    # Some of torch's kernels add in no fixed order.
+                    if not agree(got, wanted) and all(agree(outcome(op, sample), wanted) for _ in range(30)):
+                        different.add(f"{op.name} {dtype}")
+    return total, different, add2.stats()
+
+
+def is_strided(sample):
+    tensors = filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs)))
+    return all(x.layout == torch.strided for x in tensors)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--shard", nargs=2, type=int, default=[0, 1], metavar=("INDEX", "COUNT"))
+    options = parser.parse_args()
+    mine, shards = options.shard
+    total, different, counts = compare(options.device, lambda index, op: index % shards == mine)
+    taken = sum(x.taken for x in counts.values())
+    print(f"{total} samples, {taken} calls taken, differences in: {sorted(different) or 'none'}")
+    raise SystemExit(bool(different))
