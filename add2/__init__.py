@@ -1,4 +1,4 @@
-"""torch.add's exact bits at the memory limit on every layout."""
+"""Eager torch's exact bits at the memory limit: for one call, a whole model, or your own function."""
 
 import pkgutil
 
@@ -10,6 +10,7 @@ from ._add import add, add_, torch_launch_add2
 from ._arrays.streamed import streamed_add
 from ._elementwise import elementwise
 from ._foreach import foreach_add_, foreach_lerp_
+from ._fused import fuse
 from ._modules import Add, AddFunction, Sigmoid, SigmoidFunction
 from ._operators import add_squares, gated_add, sigmoid, sigmoid_backward
 from ._paths import get_include
@@ -31,6 +32,7 @@ __all__ = [
     "enabled",
     "foreach_add_",
     "foreach_lerp_",
+    "fuse",
     "gated_add",
     "get_include",
     "is_enabled",

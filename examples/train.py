@@ -13,17 +13,26 @@ RATE = 0.01
 REPORT_EVERY = 100  # Reading the loss waits for the GPU.
 
 
-def make_step(size: int, device: str) -> Callable[[], Tensor]:
+@add2.fuse
+def squares(a: Tensor, b: Tensor) -> Tensor:
+    """The tutorials' operator, written in PyTorch: one kernel, and one more for both gradients."""
+    return a * a + b * b
+
+
+def make_step(size: int, device: str, fused: bool = False) -> Callable[[], Tensor]:
     """A function that takes one step, and returns the loss from before it."""
     a, b = (torch.randn(size, device=device, requires_grad=True) for _ in range(2))
+    operator = squares if fused else add2.add_squares
 
     def step() -> Tensor:
-        loss = add2.add_squares(a, b).sum()
+        loss = operator(a, b).sum()
         gradients = torch.autograd.grad(loss, (a, b))
         with torch.no_grad():
             add2.foreach_add_((a, b), gradients, alpha=-RATE)  # What torch.optim.SGD does.
         return loss.detach()
 
+    if fused:  # A kernel is checked at its first use, which cannot be inside a capture.
+        squares(*(x.detach().requires_grad_() for x in (a, b))).sum().backward()
     return graphed(step) if device == "cuda" else step
 
 
@@ -53,11 +62,12 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument("--fuse", action="store_true", help="use @add2.fuse, not add2.add_squares")
     options = parser.parse_args()
     if options.steps < 1 or options.size < 1:
         parser.error("--steps and --size must be positive")
 
-    step = make_step(options.size, options.device)
+    step = make_step(options.size, options.device, options.fuse)
     for done in range(1, options.steps + 1):
         loss = step()
         if done == 1:

@@ -17,6 +17,7 @@
 
 namespace add2 {
 
+template void cpu::walk(const Plan&, const Loop&, const void*, const Context&);
 template void cpu::launch(const Plan&, const Add&, const Context&);
 
 namespace {

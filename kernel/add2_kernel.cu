@@ -19,11 +19,12 @@ using DenseWith = Ahead<Mixed<routes(Route::Flat), Wide, Wide, Wide, Promoted>..
 
 // Every other pair has an untyped kernel, so add never waits for a compiler.
 template <>
-struct BuiltFor<Add>
-    : Ahead<ForAllDTypes<Complete>, ForAllDTypes<Lists>, WithFloat<BFloat16, Half>,
-            WithFloat<Half, BFloat16>, DenseWith<float, Bool, uint8_t, int8_t, int32_t, int64_t>,
-            DenseWith<double, float, int64_t>, DenseWith<BFloat16, Bool, int8_t>,
-            DenseWith<Half, Bool, int8_t>, DenseWith<int64_t, Bool, int32_t>> {
+struct BuiltFor<Add> : Ahead<ForAllDTypes<Complete>, ForAllDTypes<Lists>,
+                             Uniform<kFlatWithNumbers, BFloat16, Half, float, double, int64_t>,
+                             WithFloat<BFloat16, Half>, WithFloat<Half, BFloat16>,
+                             DenseWith<float, Bool, uint8_t, int8_t, int32_t, int64_t>,
+                             DenseWith<double, float, int64_t>, DenseWith<BFloat16, Bool, int8_t>,
+                             DenseWith<Half, Bool, int8_t>, DenseWith<int64_t, Bool, int32_t>> {
   static constexpr const char* kSource = "";
 };
 

@@ -1,6 +1,7 @@
 // How the files beside add2.cpp join the module, which knows none of them by name.
 #pragma once
 
+#include "add2/cpu/walk.h"
 #include "add2/torch/operator.h"
 
 namespace pybind11 {
@@ -8,6 +9,9 @@ class module_;
 }
 
 namespace add2 {
+
+// Compiled once, in add2.cpp: with its casts it takes a quarter of a minute.
+extern template void cpu::walk(const Plan&, const Loop&, const void*, const Context&);
 
 struct Registry {
   std::vector<const Operation*> operations;  // Each gets a Python function.

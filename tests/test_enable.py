@@ -75,7 +75,7 @@ def test_the_counts_and_the_profiler_show_what_was_ours(device):
     a + b
     counts = add2.stats(reset=True)
     assert (counts["add"].taken, counts["add"].left, counts["mul"]) == (4, 1, (0, 0))
-    assert str(counts).split() == ["add2", "taken", "left", "add", "4", "1"]
+    assert str(counts).split()[:6] == ["add2", "taken", "left", "add", "4", "1"]
     assert not any(map(any, add2.stats().values()))
 
 

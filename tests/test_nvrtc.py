@@ -15,8 +15,8 @@ ROUTES = re.findall(r"\w+", re.search(r"enum class Route {(.*?)}", (ROOT / "incl
 
 
 def compile_route(route, source, *dtypes, architecture=90):
-    """The first dtype is the common one."""
-    body = f"BodyOf<Route::{route}, Signature<Op, {', '.join(dtypes)}>>"
+    """The first dtype is the common one. The oldest architecture gets the kernel for numbers."""
+    body = f"BodyOf<Route::{route}, Signature<Op, {', '.join(dtypes)}>, {architecture} == 75>"
     text = f"""#define ADD2_COMMON {dtypes[0]}\n#include "add2/device/kernel.cuh"\n{source}
         namespace add2::cuda {{ using Body = {body}; }}"""
     cubin = _runtime.for_cuda(text, "add2::cuda::kernel<add2::cuda::Body>", architecture)

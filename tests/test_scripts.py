@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from support import ROOT, run
+from support import ROOT, run, run_python
 
 
 def script(path, *arguments, **options):
@@ -27,10 +27,11 @@ def test_example(name, said):
     assert said in script(f"examples/{name}.py")
 
 
-def test_training_follows_the_closed_form(device):
+@pytest.mark.parametrize("how", [[], ["--fuse"]])
+def test_training_follows_the_closed_form(how, device):
     first, last = map(
         float,
-        re.findall(r"loss (\S+)", script("examples/train.py", "--steps", 150, "--device", device)),
+        re.findall(r"loss (\S+)", script("examples/train.py", "--steps", 150, "--device", device, *how)),
     )
     assert first == pytest.approx(2e6, rel=0.01)
     assert last / first == pytest.approx(0.98 ** (2 * 149), rel=1e-4)
@@ -79,6 +80,26 @@ def test_host_arrays_with_numbas_simulator():
         "benchmarks/host_arrays.py", "--size", 300, "--device", "cpu", NUMBA_ENABLE_CUDASIM=1
     )
     assert "Numba explicit" in table and "Numba implicit" in table
+
+
+def test_the_fused_language_model():
+    pytest.importorskip("transformers")
+    assert script("examples/fused_llm.py").count("equal logits") == 2
+
+
+@pytest.mark.build
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_two_files_are_a_whole_extension(tmp_path):
+    code = """
+        import torch
+        from torch.utils.cpp_extension import load
+        module = load(name="add2", extra_include_paths=["include"], sources=["kernel/add2.cpp", "kernel/add2_kernel.cu"])
+        c, a, b = torch.randn(3, 1000, device="cuda" if torch.cuda.is_available() else "cpu")
+        module.torch_launch_add2(c, a, b, 1000)
+        print(torch.equal(c, a + b))
+    """
+    chosen = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.0"}
+    assert run_python(code, TORCH_EXTENSIONS_DIR=tmp_path, **chosen).endswith("True\n")
 
 
 def test_models():

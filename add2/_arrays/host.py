@@ -25,12 +25,11 @@ def new_output(inputs: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def add_in_numpy(input: Any, other: Any, alpha: Any, out: Any, common: Any = None) -> Any:
-    """For subclasses, and for torch.compile, which traces NumPy but not us."""
-    if common is None:
-        plain = type(alpha) is int and alpha == 1
-        common = np.result_type(input, other) if plain else np.result_type(input, other, alpha)
-    scaled = other if alpha == 1 else np.multiply(alpha, other, dtype=common)
-    return np.add(input, scaled, out=out, dtype=common)
+    """For subclasses, and for torch.compile, which traces NumPy but not us or np.result_type."""
+    if type(alpha) is not int or alpha != 1:
+        common = common or (input + other * alpha).dtype
+        other = np.multiply(alpha, other, dtype=common)
+    return np.add(input, other, out=out)
 
 
 def add_host_arrays(input: Any, other: Any, alpha: Any, out: Any) -> Any:

@@ -38,7 +38,7 @@ _KERNELS = """\
 OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
 
 # Each group of kernel/'s folders is compiled as one file: torch's headers take most of a file's time.
-GROUPS = {"takeover": ["takeover"], "operators": ["operators"], "python": ["python", "runtime"]}
+GROUPS = {"takeover": ["takeover"], "operators": ["operators"], "python": ["python", "runtime"], "fuse": ["fuse"]}
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
 # which is why sm_75 is compiled only when it is present or asked for.

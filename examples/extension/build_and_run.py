@@ -10,12 +10,14 @@ import add2
 here = Path(__file__).parent
 gpu = torch.cuda.is_available()
 
+# The engine's headers count on the last two.
+FLAGS = ["-O3", "-fno-math-errno", "-ffp-contract=off", "-fno-strict-aliasing"]
+
 cpp_extension.load(
     "distance",
     [str(here / "distance.cpp"), *([str(here / "distance_kernel.cu")] if gpu else [])],
     extra_include_paths=[add2.get_include()],
-    extra_cflags=["-O3", "-fopenmp", "-fno-math-errno", *(["-DADD2_WITH_CUDA"] if gpu else [])],
-    extra_ldflags=["-fopenmp"],
+    extra_cflags=[*FLAGS, *(["-DADD2_WITH_CUDA"] if gpu else [])],
     is_python_module=False,
 )
 

@@ -54,6 +54,15 @@ struct Plan {
     return plan;
   }
 
+  // Cheaper than assignment, which would copy every unused operand and dimension too.
+  Plan copy() const {
+    Plan plan(dtype);
+    plan.outputs = outputs, plan.operands = operands, plan.rank = rank, plan.numel = numel;
+    std::copy_n(operand, operands, plan.operand);
+    std::copy_n(dim, rank, plan.dim);
+    return plan;
+  }
+
   void add_output(void* data, DType stored) {
     add_input(data, stored);
     ++outputs;

@@ -11,7 +11,7 @@ class Scalar {
   Scalar() = default;
 
   template <class T>
-  explicit Scalar(T x) : wide_(cast<Complex<double>>(x)), single_(cast<Complex<float>>(x)) {
+  ADD2_FN explicit Scalar(T x) : wide_(cast<Complex<double>>(x)), single_(cast<Complex<float>>(x)) {
     if constexpr (can_cast<T, int64_t>) {
       integer_ = cast<int64_t>(x);
     } else {

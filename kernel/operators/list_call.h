@@ -30,7 +30,7 @@ inline bool lists_overlap(at::TensorList tensors, at::TensorList others) {
   if (std::adjacent_find(written.begin(), written.end(), touch) != written.end()) return true;
 
   for (size_t i = 0; i < others.size(); ++i) {
-    if (others[i].numel() == 0 || others[i].is_same(tensors[i])) continue;
+    if (others[i].numel() == 0 || (i < tensors.size() && others[i].is_same(tensors[i]))) continue;
     const Range read(others[i]);
     const auto next = std::partition_point(written.begin(), written.end(),
                                            [&](const Range& w) { return w.end <= read.begin; });

@@ -23,7 +23,7 @@ class Expression final : public Operation {
       : Operation(schema_of(std::move(name), std::move(operands), outputs, bool(gradient))),
         arity_(arity),
         title_(std::move(title)),
-        kernels_(std::move(source)),
+        kernels_(std::move(source), Generated::Kind::Expression),
         traced_(std::move(traced)),
         gradient_(std::move(gradient)) {}
 

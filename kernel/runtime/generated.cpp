@@ -50,16 +50,21 @@ void Generated::launch(const Plan& plan, const void* op, [[maybe_unused]] at::De
 }
 
 Generated::Entry Generated::cpu_entry(const Plan& plan) {
-  const DType dtype = cpu::loop_dtype(plan);
+  // An expression's operands are cast on their way to one loop, which spares it compilations.
+  const cuda::Key key =
+      kind_ == Kind::Program ? cuda::key_of(plan) : cuda::Key{cpu::loop_dtype(plan), {}};
   std::unique_lock lock(table_.mutex);
-  if (const Entry known = cpu_entries_[dtype]) return known;
+  if (const Entry known = cpu_entries_[key]) return known;
   lock.unlock();  // The compiler takes Python's lock, which another caller may hold.
-  const std::string source =
-      c10::str("#define ADD2_COMMON ", name_of(dtype), "\n", table_.source,
-               "\n#define ADD2_SIGNATURE ADD2_COMMON\n#include \"add2/cpu/entry.h\"\n");
-  const auto entry = reinterpret_cast<Entry>(compile<uintptr_t>("for_cpu", source));
+
+  std::string source = c10::str("#define ADD2_COMMON ", name_of(key.common), "\n", table_.source,
+                                "\n#define ADD2_SIGNATURE ADD2_COMMON");
+  for (int k = 0; kind_ == Kind::Program && k < plan.operands; ++k)
+    source += c10::str(", ", name_of(key.stored[k]));
+  const auto entry = reinterpret_cast<Entry>(
+      compile<uintptr_t>("for_cpu", source + "\n#include \"add2/cpu/entry.h\"\n"));
   lock.lock();
-  return cpu_entries_[dtype] = entry;
+  return cpu_entries_[key] = entry;
 }
 
 }  // namespace add2

@@ -12,10 +12,14 @@ namespace add2 {
 
 class Generated {
  public:
-  // `source` defines add2::Op, and may use the macro ADD2_COMMON.
-  explicit Generated(std::string source) {
+  // `source` defines add2::Op. An expression is written for any common dtype, the macro
+  // ADD2_COMMON, and takes numbers as operands. A program is written for its operands' own dtypes.
+  enum class Kind { Expression, Program };
+
+  Generated(std::string source, Kind kind) : kind_(kind) {
     table_.source = std::move(source);
-    table_.takes_numbers = true;
+    table_.takes_numbers = kind == Kind::Expression;
+    table_.ignores_size = kind == Kind::Program;
   }
 
   // `op` is the functor's state. Throws NoKernel if the compiler is missing or fails.
@@ -26,8 +30,9 @@ class Generated {
 
   Entry cpu_entry(const Plan& plan);
 
+  Kind kind_;
   cuda::Table table_;
-  std::map<DType, Entry> cpu_entries_;
+  std::map<cuda::Key, Entry> cpu_entries_;
 };
 
 }  // namespace add2

@@ -42,7 +42,7 @@ class Assembly {
       return nullptr;
     }
     const bool is_large = numel > cuda::tuning::kCompiledAbove;
-    if (!offer_.has_kernel<CopyPair>({dtype_, dtype_, dtype_, dtype_, dtype_}, is_large) ||
+    if (!offer_.has_kernel<CopyPair>({dtype_, {dtype_, dtype_, dtype_, dtype_}}, is_large) ||
         !offer_.is_trusted()) {
       return nullptr;
     }

@@ -32,7 +32,9 @@ inline Taken copy(const Offer& offer, const Tensor& self, const Tensor& source,
 
 inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& self,
                    const Tensor& other) {
-  const Argument inputs[] = {{"condition", condition}, {"self", self}, {"other", other}};
+  const Argument inputs[] = {{"condition", condition, /*is_number=*/false, /*is_mask=*/true},
+                             {"self", self},
+                             {"other", other}};
   if (condition.scalar_type() != at::kBool || condition.device() != offer.device ||
       !are_alike(offer, {inputs + 1, 2}) || is_wrapped_number(condition)) {
     return std::nullopt;

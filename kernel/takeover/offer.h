@@ -3,6 +3,7 @@
 
 #include <ATen/record_function.h>
 
+#include "../registry.h"
 #include "add2/cpu/launch.h"
 #include "add2/cuda/table.h"
 #include "add2/cuda/tuning.h"
@@ -31,15 +32,14 @@ struct Offer {
 
   // Whether a kernel is built for these dtypes, or else the call is worth a compilation.
   template <class Op>
-  bool has_kernel([[maybe_unused]] const cuda::DTypes& dtypes,
-                  [[maybe_unused]] bool is_worth_it) const {
+  bool has_kernel([[maybe_unused]] const cuda::Key& key, [[maybe_unused]] bool is_worth_it) const {
     bool supported = false;
-    visit(dtypes[0],
+    visit(key.common,
           [&](auto tag) { supported = Op::template kSupports<typename decltype(tag)::type>; });
 #ifdef ADD2_WITH_CUDA
     if (supported && device.is_cuda()) {
       const bool compiles = errand == Errand::None && (is_worth_it || !minds_speed());
-      return compiles || cuda::table_of<Op>().is_built_for(dtypes);
+      return compiles || cuda::table_of<Op>().is_built_for(key);
     }
 #endif
     return supported;
@@ -100,16 +100,15 @@ class Mapping {
                                             (offer_.in_place || offer_.out->numel() > 0)))) {
       return std::nullopt;
     }
-    cuda::DTypes dtypes{engine_dtype(call_.dtype(), elements), engine_dtype(out_dtype(), elements)};
+    cuda::Key key{engine_dtype(call_.dtype(), elements), {engine_dtype(out_dtype(), elements)}};
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      dtypes[2 + i] = call_.is_constant(inputs_[i])
-                          ? dtypes[0]
-                          : engine_dtype(inputs_[i].tensor.scalar_type(), elements);
+      key.stored[1 + i] = call_.is_constant(inputs_[i])
+                              ? key.common
+                              : engine_dtype(inputs_[i].tensor.scalar_type(), elements);
     }
     const bool is_large = numel > cuda::tuning::kCompiledAbove;
     if (!is_large && minds_speed() && call_.shape().size() > cuda::kUsualRank) return std::nullopt;
-    if (!offer_.has_kernel<Op>(dtypes, is_large && (casts() || !is_dense())) ||
-        !offer_.is_trusted())
+    if (!offer_.has_kernel<Op>(key, is_large && (casts() || !is_dense())) || !offer_.is_trusted())
       return std::nullopt;
 
     const Tensor result = offer_.out ? *offer_.out : call_.new_output(call_.dtype());

@@ -72,7 +72,8 @@ inline Tensor edge_values(at::ScalarType dtype, at::Device device) {
   return at::from_blob(values.data(), {kSide}, at::TensorOptions(at::kDouble))
       .to(dtype, false, /*copy=*/true)
       .to(device)
-      .repeat({kSide, 1});
+      .expand({kSide, kSide})
+      .contiguous();
 }
 
 inline Trust examine(const Row& row, at::Device device) {

@@ -36,7 +36,7 @@ template <>
 struct BuiltFor<SweptAdd>
     : Ahead<Uniform<kLayoutRoutes | routes(Route::Rows, Route::Batched), int8_t, BFloat16,
                     Complex<double>>,
-            Uniform<kTypedRoutes, float>, Untyped<int8_t, float, Complex<double>>,
+            Uniform<with_numbers(kTypedRoutes), float>, Untyped<int8_t, float, Complex<double>>,
             Mixed<kLayoutRoutes | routes(Route::Batched), float, float, BFloat16, float>,
             Mixed<routes(Route::Batched), float, BFloat16, BFloat16, float>> {};
 

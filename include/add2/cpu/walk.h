@@ -216,7 +216,9 @@ class Walk {
   Source source_[kMaxOperands];
 };
 
-inline void walk(const Plan& plan, const Loop& loop, const void* op, const Context& context) {
+// A template only so that a program of several files can compile it once; see kernel/registry.h.
+template <class Walker = Walk>
+void walk(const Plan& plan, const Loop& loop, const void* op, const Context& context) {
   // A small dense call costs less than working out blocks for it would.
   char* data[kMaxOperands];
   bool direct = plan.rank == 1 && plan.numel <= tuning::kGrainElements;
@@ -227,11 +229,11 @@ inline void walk(const Plan& plan, const Loop& loop, const void* op, const Conte
   }
   if (direct) return loop.run(op, data, plan.numel, {});
 
-  Walk blocked(plan, loop, op, context);
+  Walker blocked(plan, loop, op, context);
   context.parallel_for(
       blocked.blocks(), ceil_div(tuning::kGrainElements, blocked.block_elements()),
       [](int64_t begin, int64_t end, void* state) {
-        static_cast<const Walk*>(state)->run(begin, end);
+        static_cast<const Walker*>(state)->run(begin, end);
       },
       &blocked);
 }

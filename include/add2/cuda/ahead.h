@@ -13,6 +13,11 @@ constexpr Routes kSlicingRoutes = routes(Route::Flat, Route::Strided, Route::Sca
 constexpr Routes kTransposingRoutes = routes(Route::Tiled, Route::TiledElements, Route::Narrow);
 constexpr Routes kLayoutRoutes = kSlicingRoutes | kTransposingRoutes | routes(Route::Offset);
 
+// These routes, for calls with numbers too. Without it, such calls are strided or scattered.
+constexpr Routes with_numbers(Routes chosen) { return chosen | chosen << kRouteCount; }
+
+constexpr Routes kFlatWithNumbers = with_numbers(routes(Route::Flat));
+
 // Some routes for a common dtype and each operand's, outputs first.
 template <Routes Chosen, class Common, class... Stored>
 struct Mixed {
@@ -25,8 +30,12 @@ struct Mixed {
     static_for<0, kRouteCount>([&](auto i) {
       constexpr Route kRoute = Route(i.value);
       if constexpr (routes(kRoute) & Chosen & ~(Sig::kWidth == 1 ? kPacked : 0)) {
-        table.add({dtype_of<Common>, dtype_of<Stored>...}, kRoute,
-                  Entry<BodyOf<kRoute, Sig>>::address());
+        Key key{dtype_of<Common>, {dtype_of<Stored>...}};
+        table.add(key, kRoute, Entry<BodyOf<kRoute, Sig>>::address());
+        if constexpr (always_asks_for_numbers(kRoute) || (routes(kRoute) << kRouteCount & Chosen)) {
+          key.has_numbers = true;
+          table.add(key, kRoute, Entry<BodyOf<kRoute, Sig, true>>::address());
+        }
       }
     });
   }

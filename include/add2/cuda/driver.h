@@ -41,12 +41,13 @@ inline int architecture_of(int device) {
 // The source of a kernel, and its name there.
 inline std::pair<std::string, std::string> spell(const Table& table, const Family& family,
                                                  Route route, int operands) {
-  const std::string common = name_of(family.dtypes[0]);
+  const std::string common = name_of(family.key.common);
   std::string types = common;
-  for (int k = 0; k < operands; ++k) (types += ", ") += name_of(family.dtypes[1 + k]);
+  for (int k = 0; k < operands; ++k) (types += ", ") += name_of(family.key.stored[k]);
   return {"#define ADD2_COMMON " + common + "\n#include \"add2/device/kernel.cuh\"\n" +
               table.source + "\nnamespace add2::cuda {\nusing Body = BodyOf<Route(" +
-              std::to_string(int(route)) + "), Signature<Op, " + types + ">>;\n}\n",
+              std::to_string(int(route)) + "), Signature<Op, " + types + ">, " +
+              std::to_string(family.key.has_numbers) + ">;\n}\n",
           "add2::cuda::kernel<add2::cuda::Body>"};
 }
 

@@ -62,7 +62,7 @@ class Router : Launcher {
     if (plan.has_constant() && !table_.takes_numbers) {
       throw std::invalid_argument("add2: this operator takes no numbers");
     }
-    typed_ = &table_.family(dtypes_of(plan));
+    typed_ = &table_.family(key_of(plan));
     if (plan.batch) return run_batch(plan);
     for_each_piece(plan, limits_.max_index, [&](const Plan& piece) { run_piece(piece); });
   }
@@ -100,21 +100,21 @@ class Router : Launcher {
   // The compiler is for calls that no built kernel can take, and large ones that none suits.
   void run_piece(const Plan& plan) {
     const int64_t size = table_.ignores_size ? INT64_MAX : plan.numel * limits_.magnification;
-    untyped_ = table_.untyped(plan);
-    const bool makes_do = untyped_ || size <= tuning::kCompiledAbove || !can_compile();
+    const bool makes_do = size <= tuning::kCompiledAbove || !can_compile() || table_.untyped(plan);
     if (makes_do && start_best(plan, size, typed_->built)) return;
-    if (untyped_) return run_untyped(plan, size);
+    if ((untyped_ = table_.untyped(plan))) return run_untyped(plan, size);
     if (!can_compile()) throw NoKernel("add2: this operator has no kernel for those dtypes");
-    // The strided kernel does the work of these two, and of large calls as fast.
-    const Routes covered =
-        typed_->built & routes(Route::Strided) ? routes(Route::Broadcast, Route::Offset) : 0;
+    // The strided kernel does the work of these three, and of large calls as fast.
+    const Routes covered = typed_->built & routes(Route::Strided)
+                               ? routes(Route::Flat, Route::Offset, Route::Broadcast)
+                               : 0;
     start_best(plan, size, typed_->built | (kTypedRoutes & ~covered));
   }
 
   void run_untyped(const Plan& plan, int64_t size) {
     Operands operands{plan.operands - plan.outputs, 1};
     for (int k = 0; k < plan.operands; ++k) {
-      operands.largest = std::max(operands.largest, size_of(untyped_->dtypes[1 + k]));
+      operands.largest = std::max(operands.largest, size_of(untyped_->key.stored[k]));
     }
     const auto scatter = [&](const Plan& part) {
       start_scattered<kAnyRank>(Route::Untyped, part, operands, *this);

@@ -2,7 +2,7 @@
 // when they are first needed.
 #pragma once
 
-#include <array>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
@@ -21,13 +21,19 @@ constexpr Routes routes(Each... route) {
 
 constexpr Routes kTypedRoutes = routes(Route::Untyped) - 1;
 
-// The common dtype, then each operand's.
-using DTypes = std::array<DType, 1 + kMaxOperands>;
+// What a family of kernels is compiled for.
+struct Key {
+  DType common;
+  DType stored[kMaxOperands];
+  bool has_numbers = false;
 
-inline DTypes dtypes_of(const Plan& plan) {
-  DTypes dtypes{plan.dtype};
-  for (int k = 0; k < plan.operands; ++k) dtypes[1 + k] = plan.operand[k].dtype;
-  return dtypes;
+  bool operator<(const Key& other) const { return memcmp(this, &other, sizeof(Key)) < 0; }
+};
+
+inline Key key_of(const Plan& plan) {
+  Key key{plan.dtype, {}, plan.has_constant()};
+  for (int k = 0; k < plan.operands; ++k) key.stored[k] = plan.operand[k].dtype;
+  return key;
 }
 
 // The type that the untyped kernel of a common dtype works in. Integers wrap, so they can be
@@ -51,7 +57,7 @@ struct Kernel {
 
 // The kernels of one signature.
 struct Family {
-  DTypes dtypes;
+  Key key;
   Routes built = 0;
   Kernel kernel[kRouteCount];
 };
@@ -66,25 +72,25 @@ class Table {
   std::vector<int> architectures;  // That the built kernels were compiled for, such as 90.
   std::mutex mutex;                // Guards each Kernel's `on_device` and `failure`.
 
-  Family& family(const DTypes& dtypes) {
+  Family& family(const Key& key) {
     const std::lock_guard lock(mutex);
-    const auto [found, is_new] = families_.try_emplace(dtypes);
-    if (is_new) found->second.dtypes = dtypes;
+    const auto [found, is_new] = families_.try_emplace(key);
+    if (is_new) found->second.key = key;
     return found->second;
   }
 
   // Only before the first launch.
-  void add(const DTypes& dtypes, Route route, const void* kernel) {
-    Family& added = route == Route::Untyped ? untyped_[dtypes[0]] : family(dtypes);
-    added.dtypes = dtypes;
+  void add(const Key& key, Route route, const void* kernel) {
+    Family& added = route == Route::Untyped ? untyped_[key.common] : family(key);
+    added.key = key;
     added.built |= routes(route);
     added.kernel[int(route)].built = kernel;
   }
 
   // Whether every call of these dtypes runs without a compiler, up to kUsualRank dimensions.
-  bool is_built_for(const DTypes& dtypes) {
-    return untyped_.count(untyped_dtype(dtypes[0])) ||
-           (family(dtypes).built & routes(Route::Scattered));
+  bool is_built_for(const Key& key) {
+    return untyped_.count(untyped_dtype(key.common)) ||
+           (family(key).built & routes(Route::Scattered));
   }
 
   // Null unless a built kernel can read this plan's dtypes at run time.
@@ -93,13 +99,13 @@ class Table {
     if (found == untyped_.end()) return nullptr;
     for (int k = 0; k < plan.operands; ++k) {
       const auto moves = k < plan.outputs ? untyped_stores : untyped_loads;
-      if (!moves(plan.operand[k].dtype, found->second.dtypes[1 + k])) return nullptr;
+      if (!moves(plan.operand[k].dtype, found->second.key.stored[k])) return nullptr;
     }
     return &found->second;
   }
 
  private:
-  std::map<DTypes, Family> families_;
+  std::map<Key, Family> families_;
   std::map<DType, Family> untyped_;
 };
 

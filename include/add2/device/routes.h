@@ -29,11 +29,20 @@ enum class Route {
 
 constexpr int kRouteCount = int(Route::Untyped) + 1;
 
-template <Route route, class Sig>
+// Whether a route's one kernel serves calls with numbers and without.
+ADD2_FN constexpr bool always_asks_for_numbers(Route route) {
+  return route == Route::Broadcast || route == Route::Strided || route >= Route::Scattered;
+}
+
+template <class Sig>
+using Bodies =
+    Types<Flat<Sig>, Offset<Sig>, Strided<Sig, /*AnyAccess=*/false>, Strided<Sig>, Rows<Sig>,
+          Tiled<Sig, Sig::kWidth>, Tiled<Sig, 1>, Narrow<Sig>, Batched<Sig>, Scattered<Sig>,
+          Scattered<Sig, kAnyRank>, Scattered<Sig, kAnyRank, /*Untyped=*/true>>;
+
+template <Route route, class Sig, bool HasNumbers = false>
 using BodyOf =
-    TypeAt<int(route),
-           Types<Flat<Sig>, Offset<Sig>, Strided<Sig, /*AnyAccess=*/false>, Strided<Sig>, Rows<Sig>,
-                 Tiled<Sig, Sig::kWidth>, Tiled<Sig, 1>, Narrow<Sig>, Batched<Sig>, Scattered<Sig>,
-                 Scattered<Sig, kAnyRank>, Scattered<Sig, kAnyRank, true>>>;
+    TypeAt<int(route), Bodies<std::conditional_t<HasNumbers || always_asks_for_numbers(route),
+                                                 WithNumbers<Sig>, Sig>>>;
 
 }  // namespace add2::cuda

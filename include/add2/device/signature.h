@@ -27,7 +27,16 @@ struct Signature : Typed<FunctorType, CommonType> {
   static constexpr int kLargest = largest_size<StoredTypes...>();
   static constexpr int kWidth = kPackBytes / kLargest;
 
+  static constexpr bool kHasNumbers = false;
+
   static ADD2_FN constexpr Operands operands() { return {kInputs, kLargest}; }
+};
+
+// For a kernel that asks of each input whether it is a number. On an H200 that slows tiles by up to
+// a third, and small dense calls by 3%, so those routes have a second kernel for it.
+template <class Sig>
+struct WithNumbers : Sig {
+  static constexpr bool kHasNumbers = Sig::Op::kTakesNumbers;
 };
 
 // The inputs that are numbers and not memory. Like each route's arguments, it ends in an array: the
@@ -44,17 +53,17 @@ struct Arithmetic {
   using Op = typename Sig::Op;
   using Inputs = Array<Pack, Sig::kInputs>;
   using Outputs = Array<Pack, Sig::kOutputs>;
-  using OwnNumbers = Numbers<Op::kTakesNumbers ? Sig::kInputs : 1>;
+  using OwnNumbers = Numbers<Sig::kHasNumbers ? Sig::kInputs : 1>;
 
   const Op& op;
   const OwnNumbers& numbers;
 
   // The pack of such an operand is not to be loaded, and is never looked at.
-  ADD2_FN bool is_number(int k) const { return Op::kTakesNumbers && (numbers.operands >> k & 1); }
+  ADD2_FN bool is_number(int k) const { return Sig::kHasNumbers && (numbers.operands >> k & 1); }
 
   template <int K>
   ADD2_FN auto number() const {
-    return numbers.value[Op::kTakesNumbers ? K - Sig::kOutputs : 0]
+    return numbers.value[Sig::kHasNumbers ? K - Sig::kOutputs : 0]
         .template as<typename Sig::template Value<K>>();
   }
 

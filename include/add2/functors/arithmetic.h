@@ -80,7 +80,8 @@ struct BatchNormStatistics : Functor<2, 2> {
   }
 };
 
-ADD2_BUILT_IN(Mul, Uniform<kLayoutRoutes, BFloat16>, Uniform<kBasicRoutes, Half, float>,
+ADD2_BUILT_IN(Mul, Uniform<kLayoutRoutes | kFlatWithNumbers, BFloat16>,
+              Uniform<kBasicRoutes | kFlatWithNumbers, Half, float>,
               Mixed<kBasicRoutes, float, float, BFloat16, float>,
               Mixed<kBasicRoutes, float, float, float, BFloat16>,
               Mixed<kBasicRoutes, float, float, Half, float>,

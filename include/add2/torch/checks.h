@@ -13,7 +13,8 @@ struct Argument {
   const char* name;
   const at::Tensor& tensor;
   bool is_number =
-      false;  // A 0-dim CPU tensor that stands for one, though torch has not marked it.
+      false;             // A 0-dim CPU tensor that stands for one, though torch has not marked it.
+  bool is_mask = false;  // It is not cast to the common dtype.
 };
 
 // What torch makes of a Python number: a 0-dim tensor that hardly counts in type promotion.

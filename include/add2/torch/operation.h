@@ -185,7 +185,7 @@ class Operation {
     Tensors kept;
     kept.reserve(arguments.inputs.size());
     c10::SmallVector<Argument, 4> inputs;
-    for (const auto& [name, input, is_number] : arguments.inputs) {
+    for (const auto& [name, input, is_number, is_mask] : arguments.inputs) {
       inputs.push_back(
           {name, kept.emplace_back(input.is_alias_of(out.tensor) ? input.clone() : input)});
     }

@@ -81,7 +81,8 @@ inline at::DimVector output_strides(c10::ArrayRef<Argument> inputs, at::IntArray
     const at::Tensor& input = argument.tensor;
     layouts.push_back(&input);
     // On the CPU torch casts by copying, and it is the dense copy whose strides count.
-    if (device.is_cpu() && input.scalar_type() != common && !input.is_non_overlapping_and_dense()) {
+    if (device.is_cpu() && !argument.is_mask && input.scalar_type() != common &&
+        !input.is_non_overlapping_and_dense()) {
       stand_ins.reserve(inputs.size());
       layouts.back() = &stand_ins.emplace_back(at::detail::empty_strided_meta(
           input.sizes(), at::infer_dense_strides(input.sizes(), input.strides()), common));

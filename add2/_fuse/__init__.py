@@ -1,0 +1,22 @@
+"""The Python half of add2.fuse, which is imported at its first call.
+
+kernel/fuse/ records a function's calls at every run, and comes here only for what it has not seen:
+
+    roles    what a torch function may do
+    steps    what one call of it does, as ATen operators (graph) on views
+    tape     how to run a recording: planner, kernels, formulas, source, execution
+    backward its gradients, in the same way
+"""
+
+import sys
+
+from .._extension import C
+from .explanation import explain
+from .lists import CannotRehearse, Rows, foreach
+from .roles import role_of, writes
+from .steps import learn
+from .tape import schedule
+
+__all__ = ["Rows", "explain", "foreach", "learn", "role_of", "schedule", "writes"]
+
+C.fuse_start(sys.modules[__name__], CannotRehearse)

@@ -1,0 +1,347 @@
+"""add2.fuse returns what the undecorated function returns."""
+
+import copy
+import inspect
+import pickle
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import add2
+from fuzz_fuse import fuzz_fuse
+from support import assert_same, operators_run, random, run_python, same_bits
+
+pytestmark = pytest.mark.filterwarnings("error:add2")
+
+
+def rope(q, cos, sin):
+    a, b = q.chunk(2, -1)
+    return q * cos + torch.cat((-b, a), -1) * sin
+
+
+def rope_in_pairs(q, cos, sin):
+    return q * cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * sin
+
+
+def modulate(x, scale, shift):
+    return x * (1 + scale) + shift
+
+
+def norm(x, weight, _):
+    wide = x.float()
+    return weight * (wide / wide.pow(2).mean(-1, keepdim=True)).to(x.dtype)
+
+
+@add2.fuse
+def gate(x, y):
+    """Two operators."""
+    return x * y + x
+
+
+def kernels_run(work):
+    work()  # A first run is checked against torch.
+    return operators_run(work).count("add2::fuse")
+
+
+def operands(device, grad=False):
+    shapes = [(2, 3, 5, 16), (5, 16), (5, 16)]
+    return [random(shape, torch.bfloat16, device).requires_grad_(grad) for shape in shapes]
+
+
+def with_gradients(function, inputs):
+    results = tree_leaves(function(*inputs))
+    seeds = [torch.linspace(-1, 2, x.numel(), device=x.device).view(x.shape).to(x.dtype) for x in results]
+    return [*results, *torch.autograd.grad(results, inputs, seeds, materialize_grads=True)]
+
+
+def assert_as_eager(function, inputs):
+    for pair in zip(*(with_gradients(f, inputs) for f in (add2.fuse(function), function)), strict=True):
+        assert_same(*(x.detach() for x in pair))
+
+
+@pytest.mark.parametrize(("function", "kernels"), [(rope, 1), (rope_in_pairs, 1), (modulate, 1), (norm, 2)])
+def test_the_usual_chains(function, kernels, device):
+    fused, inputs = add2.fuse(function), operands(device)
+    assert_same(fused(*inputs), function(*inputs))
+    assert kernels_run(lambda: fused(*inputs)) == kernels
+    assert f"{kernels} kernel" in fused.explain(*inputs)
+    assert_as_eager(function, operands(device, grad=True))
+
+
+def test_only_needed_gradients_are_computed_from_saved_inputs(device):
+    q, cos, sin = operands(device)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        result = add2.fuse(rope)(q.requires_grad_(), cos, sin)
+    assert sorted(x.data_ptr() for x in saved) == sorted([cos.data_ptr(), sin.data_ptr()])
+
+    def backward():
+        return torch.autograd.grad(result, q, result.detach(), retain_graph=True)
+
+    assert kernels_run(backward) == 1 and "aten::mul" not in operators_run(backward)
+
+
+def test_sixteen_tensors_and_several_dtypes(device):
+    def function(xs):
+        total = sum(xs[1:], xs[0])
+        return {"sum": total.half(), "sign": total > 0}
+
+    xs = [random((50,), device=device) for _ in range(16)]
+    assert all(map(same_bits, add2.fuse(function)(xs).values(), function(xs).values()))
+    assert kernels_run(lambda: add2.fuse(function)(xs)) == 1
+
+
+def test_a_long_program_is_split(device):
+    def function(x):
+        for _ in range(96):
+            x = x * 0.99 + 0.1
+        return x
+
+    x = random((9,), device=device)
+    assert_same(add2.fuse(function)(x), function(x))
+    assert kernels_run(lambda: add2.fuse(function)(x)) == 3
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.rate = torch.nn.Parameter(torch.ones(4)), 2.0
+        self.register_buffer("seen", torch.zeros(4))
+
+    @add2.fuse
+    def forward(self, x):
+        before = self.seen * 1
+        self.seen.add_(1)
+        self.last = x * self.weight * self.rate
+        return self.last + before if self.training else -self.last
+
+
+def test_nothing_goes_stale_and_new_numbers_and_sizes_compile_nothing(device, monkeypatch):
+    module, x = Scaled().to(device), torch.ones(5, 4, device=device)
+    assert (module(x).unique().item(), module.last.unique().item()) == (2, 2)
+    assert module.eval()(x).unique() == -2
+
+    for name in ("for_cpu", "for_cuda"):
+        monkeypatch.setattr(add2._runtime, name, lambda *_: pytest.fail("compiled"))
+    module.rate, module.weight = 0.5, torch.nn.Parameter(torch.full((4,), 3.0, device=device))
+    assert module.train()(x).unique() == 1.5 + 2
+    assert module(torch.ones(300_000, 4, device=device)).unique() == 1.5 + 3
+
+
+def test_what_is_not_pointwise_sees_finished_tensors(device):
+    def function(x, y, _):
+        h = x * 2
+        found = [h.sum().item(), (h + 1).tolist()[0][0][0][0], float((-h).max()), len(repr((h * h).detach()))]
+        h = F.dropout(h @ (y * y).T, 0.5) * found[0]
+        return h + torch.rand(5, device=device) * sum(found), (h - 1).cpu()
+
+    inputs = operands(device, grad=True)
+    for pair in zip(*((torch.manual_seed(0), with_gradients(f, inputs))[1] for f in (add2.fuse(function), function)), strict=True):
+        assert_same(*(x.detach() for x in pair))
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+def overwrites_what_was_read(x, y, _):
+    h = x.flip(0)
+    result = (h + 1) * (h + 2)
+    h.add_(1)
+    return result + h
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: Tripled.apply(x * y) * z,
+        lambda x, y, z: checkpoint(modulate, x * 2, y, z, use_reentrant=False) * x,
+        lambda x, y, z: checkpoint(modulate, x * 2, y, z, use_reentrant=False, early_stop=False) * x,
+        lambda x, y, z: gate(add2.add(x * y, z), z),
+        lambda x, y, z: (x * y + x * z).flip(0) * x,
+        lambda x, y, z: (x * torch.no_grad()(torch.mul)(x, y), (x * z).detach() * y),
+        lambda x, y, z: torch.vmap(torch.mul, (0, None))(x * 2, y) + z,
+        overwrites_what_was_read,
+    ],
+)
+def test_autograd_features_inside(function, device):
+    assert_as_eager(function, operands(device, grad=True))
+
+
+def test_autograd_features_outside(device):
+    x, y = (torch.randn(3, dtype=torch.float64, device=device, requires_grad=True) for _ in range(2))
+    assert torch.autograd.gradcheck(gate, (x, y), check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(gate, (x, y))
+    checkpoint(gate, x, y, use_reentrant=False).sum().backward()
+    assert_same(x.grad, y.detach() + 1)
+    result = gate(x, y)
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_the_function_itself_runs_under_transforms_and_for_subclasses(device):
+    x, y = torch.randn(2, 3, 4, device=device)
+
+    class Model(torch.nn.Module):
+        @add2.fuse
+        def forward(self, x, y):
+            return gate(x, y)
+
+    for form in (
+        torch.compile(gate, fullgraph=True, backend="aot_eager"),
+        torch.compile(Model(), fullgraph=True, backend="aot_eager"),
+        torch.export.export(Model(), (x, y)).module(),
+        torch.vmap(gate),
+        lambda x, y: gate(TwoTensor(x, y), y).a,
+        torch.inference_mode()(gate),
+        torch.fx.symbolic_trace(lambda x, y: gate(x, y)),
+    ):
+        assert_same(form(x, y), x * y + x)
+
+
+def test_autocast(device):
+    def function(x, y, z):
+        with torch.autocast(device, torch.bfloat16):
+            return (x.float() @ y.float().T).pow(2) * z[:, 0] + 1
+
+    assert_as_eager(function, operands(device, grad=True))
+
+
+def test_an_error_comes_after_the_writes_before_it(device):
+    @add2.fuse
+    def function(x, y):
+        x.mul_(2)
+        x.add_(y)
+
+    x = torch.ones(3, device=device)
+    for wrong, message in [(x.new_ones(2), "must match the size"), (x[1:2], "single memory location")]:
+        with pytest.raises(RuntimeError, match=message):
+            function(x, wrong)
+    assert (x.tolist(), x._version) == ([4] * 3, 2)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        function(x.requires_grad_(), x)
+
+
+def test_two_tensors_of_one_array():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    array = torch.zeros(4).numpy()
+    assert add2.fuse(function)(torch.from_numpy(array), torch.from_numpy(array)).tolist() == [2] * 4
+
+
+def test_threads(device):
+    x, results = torch.randn(100, device=device), []
+    threads = [threading.Thread(target=lambda: results.extend(gate(x, x + i) for i in range(50))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert torch.equal(torch.stack(results).sort(0)[0][::4], torch.stack([x * (x + i) + x for i in range(50)]).sort(0)[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("warm", [False, True])
+def test_cuda_graph(warm):
+    x, graph = torch.ones(7 + warm, device="cuda"), torch.cuda.CUDAGraph()
+    if warm:
+        gate(x, x)
+    with torch.cuda.graph(graph):
+        ran = operators_run(lambda: x.copy_(gate(x, x))) if warm else x.copy_(gate(x, x))
+    graph.replay()
+    graph.replay()
+    assert x.unique() == 6 and (not warm or "add2::fuse" in ran)
+
+
+def test_it_passes_for_the_function():
+    assert pickle.loads(pickle.dumps(gate)) is copy.deepcopy(gate) is gate
+    assert (gate.__doc__, list(inspect.signature(gate).parameters)) == ("Two operators.", ["x", "y"])
+    assert list(inspect.signature(Scaled().forward).parameters) == ["x"]
+    assert pickle.loads(pickle.dumps(add2.fuse(modulate)))(1, 2, shift=3) == 6
+
+
+def test_explain(device):
+    x, weight, _ = operands(device)
+    text = add2.fuse(norm).explain(x, weight, None)
+    assert "kernel 1: _to_copy, pow" in text and "torch: mean, since it is not pointwise" in text
+    before = x.clone()
+    assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(lambda x: x.mul_(2).add_(1)).explain(x)
+    assert torch.equal(x, before)
+
+
+def test_a_kernel_that_differs_steps_aside_with_one_warning(device, monkeypatch):
+    gate(*torch.ones(2, 1))
+    monkeypatch.setitem(add2._fuse.formulas._OF_ANY, "sign", "{self}")
+    fused, x = add2.fuse(lambda x: x.mul_(2).sign() - 4), torch.ones(11, device=device)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert [fused(x).unique().item() for _ in range(3)] == [-3] * 3
+    assert x.unique() == 8 and ["steps aside" in str(w.message) for w in heard] == [True]
+
+
+def test_without_a_compiler_the_function_simply_runs(tmp_path):
+    code = "import add2, torch; x = torch.ones(2); print(add2.fuse(lambda x: x.add_(1) * 3)(x), x)"
+    assert run_python(code, CXX="none", ADD2_CACHE_DIR=tmp_path) == "tensor([6., 6.]) tensor([2., 2.])\n"
+
+
+def sgd(weight, grad, momentum, rate):
+    momentum.mul_(0.9).add_(grad)
+    weight.copy_(weight - rate * momentum)
+
+
+def state(device, shapes):
+    torch.manual_seed(0)
+    return [[random(shape, dtype, device) for shape in shapes] for dtype in (torch.bfloat16, torch.bfloat16, torch.float32)]
+
+
+@pytest.mark.parametrize(
+    ("function", "launches"),
+    [
+        (sgd, 1),
+        (lambda w, g, m, rate: (w * rate, m.add_(g)), 1),
+        (lambda w, g, m, rate: m.mul_(rate if w.dim() > 1 else 1.0), 3),
+        (lambda w, g, m, rate: m.add_(g / g.abs().amax()), 24),
+    ],
+)
+def test_foreach(function, launches, device):
+    shapes = [(5,), (3, 700), (4099,)] * 4
+    actual, expected = state(device, shapes), state(device, shapes)
+    results = add2.fuse(function).foreach(*actual, rate=0.1)
+    wanted = [function(*row, 0.1) for row in zip(*expected, strict=True)]
+    for got, reference in zip(*map(tree_leaves, ([actual, results], [expected, wanted])), strict=True):
+        assert got is reference is None or same_bits(got, reference)
+    assert all(x._version for x in actual[2])
+    assert kernels_run(lambda: add2.fuse(function).foreach(*actual, 0.2)) == launches
+
+
+def test_foreach_checks_every_row_first_and_keeps_shared_rows_in_order(device):
+    weights, grads, momenta = state(device, [(5,)] * 3)
+    before = [x.clone() for x in momenta]
+    with pytest.raises(RuntimeError, match="at index 2"):
+        add2.fuse(sgd).foreach(weights, [*grads[:2], grads[2][:4]], momenta, 0.1)
+    with pytest.raises(ValueError, match="one length"):
+        add2.fuse(sgd).foreach(weights, grads[:2], momenta, 0.1)
+    assert all(map(torch.equal, momenta, before))
+
+    x = torch.ones(100_000, device=device)
+    add2.fuse(lambda a, b: a.mul_(2).add_(b)).foreach([x] * 4, [x] * 4)
+    assert x.unique() == 4**4
+
+
+def test_random_programs(device):
+    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 25)
+    assert counts["fused"] > counts["left to torch"]
