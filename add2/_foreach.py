@@ -70,7 +70,9 @@ def _check_scale(operator: str, name: str, value: Any, *also: type) -> Any:
     return value
 
 
-def foreach_add_(tensors: Iterable[Tensor], others: Iterable[Tensor], *, alpha: Number | Tensor = 1) -> None:
+def foreach_add_(
+    tensors: Iterable[Tensor], others: Iterable[Tensor], *, alpha: Number | Tensor = 1
+) -> None:
     """`add_(tensors[i], others[i], alpha=alpha)` for every i, in few launches.
 
     Every pair is checked before any is written.

@@ -39,7 +39,7 @@ class Fused(Generic[Parameters, Result]):
         if instance is None:
             return self
         if is_dynamo_compiling():
-            return types.MethodType(self._function, instance)
+            return functools.partial(self._function, instance)
         bound = object.__new__(Fused)
         vars(bound).update(vars(self), _function=types.MethodType(self._function, instance))
         bound.__wrapped__ = bound._function  # type: ignore[attr-defined]
@@ -59,7 +59,10 @@ class Fused(Generic[Parameters, Result]):
         name = getattr(self._function, "__qualname__", "")
         module = importlib.import_module(self.__module__)
         # A decorated function has given its name to us.
-        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self:  # type: ignore[arg-type,return-value,comparison-overlap]
+        if (
+            functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+            is self
+        ):  # type: ignore[arg-type,return-value,comparison-overlap]
             return name
         return Fused, (self._function,)
 
@@ -87,8 +90,12 @@ class Fused(Generic[Parameters, Result]):
             devices.update([x.device] if x.is_cuda else [])
             if not C.fuse_can_take(x):
                 return x.clone()
-            whole = x.detach().as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).clone()
-            return whole.as_strided(x.shape, x.stride(), x.storage_offset()).requires_grad_(x.requires_grad)
+            whole = (
+                x.detach().as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).clone()
+            )
+            return whole.as_strided(x.shape, x.stride(), x.storage_offset()).requires_grad_(
+                x.requires_grad
+            )
 
         copies = tree_map_only(Tensor, functools.cache(copy), (args, kwargs))
         with torch.random.fork_rng(devices):

@@ -7,7 +7,15 @@ import torch
 
 import cases
 import peers
-from contests import Contest, Setting, between_kernels, call_contests, gated_add_training, list_contests, throughput
+from contests import (
+    Contest,
+    Setting,
+    between_kernels,
+    call_contests,
+    gated_add_training,
+    list_contests,
+    throughput,
+)
 from results import Goal, Results, argument_parser, with_progress
 from timing import memory_limit
 
@@ -26,7 +34,14 @@ def all_contests(device: str) -> list[Contest]:
             for case in table
         ),
         *(
-            [Contest("fused", "r + g * u, forward and backward", Goal(1.8, "torch"), gated_add_training)]
+            [
+                Contest(
+                    "fused",
+                    "r + g * u, forward and backward",
+                    Goal(1.8, "torch"),
+                    gated_add_training,
+                )
+            ]
             if gpu
             else []
         ),

@@ -104,7 +104,8 @@ def gated_add_training(setting: Setting) -> Timed:
     leaves = [x.requires_grad_() for x in (new(*shape), new(8, 1, 4096), new(*shape))]
     functions, grad = {"add2": add2.gated_add, "torch": peers.EAGER["gated_add"]}, new(*shape)
     contenders: dict[str, Work] = {
-        name: partial(forward_and_backward, function, leaves, grad) for name, function in functions.items()
+        name: partial(forward_and_backward, function, leaves, grad)
+        for name, function in functions.items()
     }
     _check_all(contenders)
     return race({name: device_clock(work, 3) for name, work in contenders.items()}, 7), 0

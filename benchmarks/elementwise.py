@@ -11,7 +11,16 @@ import add2
 import peers
 from cases import Maker
 from results import Goal, Results, Row, argument_parser
-from timing import Work, device_clock, first_use, forward_and_backward, memory_limit, peak_megabytes, race, wall_clock
+from timing import (
+    Work,
+    device_clock,
+    first_use,
+    forward_and_backward,
+    memory_limit,
+    peak_megabytes,
+    race,
+    wall_clock,
+)
 
 FIRST_USE = """
 x = torch.randn(1024, device=device, requires_grad=True)
@@ -52,7 +61,10 @@ def contenders(x: Tensor, y: Tensor, names: list[str]) -> dict[str, Work]:
 def with_numbers(device: str) -> Row:
     function = add2.elementwise("x * a + b * (x > c ? x : d)", inputs=tuple("xabcd"))
     x = torch.randn(16, device=device)
-    calls = {"numbers": partial(function, x, 0.1, 0.2, 0.3, 0.4), "tensors": partial(function, *[x] * 5)}
+    calls = {
+        "numbers": partial(function, x, 0.1, 0.2, 0.3, 0.4),
+        "tensors": partial(function, *[x] * 5),
+    }
     times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
     return Row("four numbers", "one call", times, goal=Goal(0.834, "tensors"))
 
@@ -103,7 +115,12 @@ def main() -> None:
     results.rows.append(Row("one call", "16 elements", times, goal=Goal(0.667, "add2.add")))
     results.rows += [with_numbers(device), *([modulation()] if gpu else [])]
     results.rows += [
-        Row("first use, forward and backward", case, {"add2": time}, goal=Goal(1, "seconds") if gpu else None)
+        Row(
+            "first use, forward and backward",
+            case,
+            {"add2": time},
+            goal=Goal(1, "seconds") if gpu else None,
+        )
         for case, time in first_use(FIRST_USE, device).items()
     ]
     results.finish(options.json)

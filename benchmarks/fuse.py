@@ -18,7 +18,16 @@ from cases import Maker
 from contests import gpt2_shapes
 from models import infer
 from results import Goal, Results, Row, argument_parser, with_progress
-from timing import Work, device_clock, first_use, forward_and_backward, memory_limit, peak_megabytes, race, wall_clock
+from timing import (
+    Work,
+    device_clock,
+    first_use,
+    forward_and_backward,
+    memory_limit,
+    peak_megabytes,
+    race,
+    wall_clock,
+)
 from zoo import MODELS
 
 
@@ -36,7 +45,9 @@ def rotate_pairs(q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def tanh_gelu(x: Tensor) -> Tensor:
-    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+    return (
+        0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+    )
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -44,7 +55,9 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, rate: float, step: int) -> None:
+def adamw(
+    weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, rate: float, step: int
+) -> None:
     mean.lerp_(grad, 0.1)
     square.mul_(0.999).addcmul_(grad, grad, value=0.001)
     scale = (square.sqrt() / math.sqrt(1 - 0.999**step)).add_(1e-8)
@@ -61,7 +74,11 @@ def heads(new: Maker) -> list[Tensor]:
 
 ROWS, AT_LIMIT = (16384, 4096), Goal(0.88)
 CHAINS: dict[str, tuple[Callable[..., Tensor], Callable[[Maker], list[Tensor]], Goal]] = {
-    "modulation": (modulate, lambda new: learned(new, (8, 2048, 4096), *[(8, 1, 4096)] * 2), AT_LIMIT),
+    "modulation": (
+        modulate,
+        lambda new: learned(new, (8, 2048, 4096), *[(8, 1, 4096)] * 2),
+        AT_LIMIT,
+    ),
     "rotary embedding, halves": (rotate_halves, heads, AT_LIMIT),
     "rotary embedding, pairs": (rotate_pairs, heads, AT_LIMIT),
     "SwiGLU": (lambda a, b: F.silu(a) * b, lambda new: learned(new, ROWS, ROWS), AT_LIMIT),
@@ -84,7 +101,10 @@ def differing(contenders: dict[str, Work]) -> str:
     """add2 must have eager's bits. For torch.compile, returns how many it changes."""
 
     def share(name: str) -> float:
-        pairs = zip(*(torch.utils._pytree.tree_leaves(contenders[x]()) for x in (name, "torch")), strict=True)
+        pairs = zip(
+            *(torch.utils._pytree.tree_leaves(contenders[x]()) for x in (name, "torch")),
+            strict=True,
+        )
         return max((got != wanted).float().mean().item() for got, wanted in pairs)
 
     if share("add2"):
@@ -96,32 +116,83 @@ def chain_rows(name: str, device: str, compiles: bool) -> list[Row]:
     function, make, goal = CHAINS[name]
     operands = make(Maker(device))
     functions = {"add2": add2.fuse(function), "torch": function}
-    clock = partial(device_clock, calls=3) if device == "cuda" else partial(wall_clock, calls=1, device=device)
+    clock = (
+        partial(device_clock, calls=3)
+        if device == "cuda"
+        else partial(wall_clock, calls=1, device=device)
+    )
 
     grad = torch.randn_like(operands[0])
-    steps: dict[str, Work] = {x: partial(forward_and_backward, f, operands, grad) for x, f in functions.items()}
+    steps: dict[str, Work] = {
+        x: partial(forward_and_backward, f, operands, grad) for x, f in functions.items()
+    }
     differing(steps)
-    memory = "{} MB against {}".format(*map(peak_megabytes, steps.values())) if device == "cuda" else ""
+    memory = (
+        "{} MB against {}".format(*map(peak_megabytes, steps.values())) if device == "cuda" else ""
+    )
     times = race({x: clock(step) for x, step in steps.items()}, 7)
-    training = Row("forward and backward", name, times, goal=Goal(1.8, "torch") if goal is AT_LIMIT else None, note=memory)
+    training = Row(
+        "forward and backward",
+        name,
+        times,
+        goal=Goal(1.8, "torch") if goal is AT_LIMIT else None,
+        note=memory,
+    )
 
     if compiles:
         functions["compile"] = torch.compile(function, dynamic=False)
-    calls: dict[str, Work] = {x: partial(f, *map(Tensor.detach, operands)) for x, f in functions.items()}
+    calls: dict[str, Work] = {
+        x: partial(f, *map(Tensor.detach, operands)) for x, f in functions.items()
+    }
     note, nbytes = differing(calls), grad.nbytes + sum(x.nbytes for x in operands)
-    return [Row("forward", name, race({x: clock(call) for x, call in calls.items()}, 7), nbytes, goal, note), training]
+    return [
+        Row(
+            "forward",
+            name,
+            race({x: clock(call) for x, call in calls.items()}, 7),
+            nbytes,
+            goal,
+            note,
+        ),
+        training,
+    ]
 
 
 def optimizer_row(device: str) -> Row:
-    weights, grads, means, squares = ([torch.rand(x, device=device) for x in gpt2_shapes()] for _ in range(4))
+    weights, grads, means, squares = (
+        [torch.rand(x, device=device) for x in gpt2_shapes()] for _ in range(4)
+    )
     steps = [torch.ones((), device=device) for _ in weights]
-    options: dict[str, Any] = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+    options: dict[str, Any] = {
+        "lr": 1e-3,
+        "beta1": 0.9,
+        "beta2": 0.999,
+        "weight_decay": 0.01,
+        "eps": 1e-8,
+    }
     contenders: dict[str, Work] = {
         "add2": partial(add2.fuse(adamw).foreach, weights, grads, means, squares, 1e-3, 1),
-        "torch": partial(torch._fused_adamw_, weights, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options),
+        "torch": partial(
+            torch._fused_adamw_,
+            weights,
+            grads,
+            means,
+            squares,
+            [],
+            steps,
+            amsgrad=False,
+            maximize=False,
+            **options,
+        ),
     }
     times = race({name: wall_clock(work, 10, device) for name, work in contenders.items()}, 7)
-    return Row("foreach", "AdamW on GPT-2, against torch's fused one", times, 7 * sum(x.nbytes for x in weights), Goal(1, "torch"))
+    return Row(
+        "foreach",
+        "AdamW on GPT-2, against torch's fused one",
+        times,
+        7 * sum(x.nbytes for x in weights),
+        Goal(1, "torch"),
+    )
 
 
 def small_call_row(device: str) -> Row:
@@ -129,7 +200,10 @@ def small_call_row(device: str) -> Row:
         return (x * y + x) * 0.5 - y * y
 
     x, y = torch.randn(2, 1024, device=device)
-    contenders: dict[str, Work] = {"add2": partial(add2.fuse(five), x, y), "torch": partial(five, x, y)}
+    contenders: dict[str, Work] = {
+        "add2": partial(add2.fuse(five), x, y),
+        "torch": partial(five, x, y),
+    }
     differing(contenders)
     times = race({name: wall_clock(work, 300, device) for name, work in contenders.items()}, 15)
     return Row("one call", "five operators, 1024 elements", times, goal=Goal(2, "torch"))
@@ -139,7 +213,9 @@ def model_row(name: str, device: str, compiles: bool) -> Row:
     """examples/fused_llm.py changes transformers' classes, so the others are timed before it."""
     with torch.device(device):
         model = MODELS[name].create().bfloat16().eval()
-        inputs = MODELS[name].batch_of(MODELS[name].batch if device == "cuda" else 1, torch.bfloat16)
+        inputs = MODELS[name].batch_of(
+            MODELS[name].batch if device == "cuda" else 1, torch.bfloat16
+        )
     steps = {"torch": partial(infer, model, inputs)}
     if compiles:
         steps["compile"] = partial(infer, torch.compile(model), inputs)
@@ -151,7 +227,9 @@ def model_row(name: str, device: str, compiles: bool) -> Row:
         if not torch.equal(steps["torch"]()[0], expected):
             raise SystemExit(f"add2.fuse changed {name}'s output")
         ours = race({"add2": wall_clock(steps["torch"], 3, device)}, 7)
-    return Row("with enable()", name, ours | others, goal=Goal(0.9, "compile") if compiles else None)
+    return Row(
+        "with enable()", name, ours | others, goal=Goal(0.9, "compile") if compiles else None
+    )
 
 
 def main() -> None:
@@ -167,7 +245,9 @@ def main() -> None:
         for case, time in first_use(FIRST_USE, device).items()
     ]
     if importlib.util.find_spec("transformers"):
-        results.rows += [model_row(name, device, options.compile) for name in ("Qwen3-0.6B", "Llama-1B")]
+        results.rows += [
+            model_row(name, device, options.compile) for name in ("Qwen3-0.6B", "Llama-1B")
+        ]
     else:
         print("skipping the models: transformers is not installed", file=sys.stderr)
     results.finish(options.json)

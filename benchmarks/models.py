@@ -44,7 +44,9 @@ def switched_on(clock: Clock, device: str) -> float:
         return clock()
 
 
-def measure(step: Step, device: str, seconds: float, compiled: Step | None) -> tuple[dict[str, float], str]:
+def measure(
+    step: Step, device: str, seconds: float, compiled: Step | None
+) -> tuple[dict[str, float], str]:
     """Also returns what there is to say of torch.compile."""
     check(step, device)
     clock = wall_clock(step, 3, device)
@@ -59,7 +61,9 @@ def measure(step: Step, device: str, seconds: float, compiled: Step | None) -> t
     return race(clocks, max(3, int(seconds * 1e6 / (8 * clock())))), note
 
 
-def rows_of(name: str, device: str, batches: list[int] | None, seconds: float, compiles: bool) -> list[Row]:
+def rows_of(
+    name: str, device: str, batches: list[int] | None, seconds: float, compiles: bool
+) -> list[Row]:
     entry, gpu, rows = MODELS[name], device == "cuda", []
     dtype = torch.bfloat16 if gpu else torch.float32
     with torch.device(device):
@@ -71,11 +75,15 @@ def rows_of(name: str, device: str, batches: list[int] | None, seconds: float, c
         compiled = partial(infer, torch.compile(model), inputs) if compiles and is_full else None
         times, note = measure(partial(infer, model, inputs), device, seconds, compiled)
         goal = Goal(entry.goal if is_full else 0.99, "off") if gpu else None
-        rows.append(Row("inference" if is_full else "small batches", case, times, goal=goal, note=note))
+        rows.append(
+            Row("inference" if is_full else "small batches", case, times, goal=goal, note=note)
+        )
         if entry.training_goal and is_full:
             step = partial(train, model, inputs, torch.randn_like(infer(model, inputs)[0]))
             times, _ = measure(step, device, seconds, None)
-            rows.append(Row("forward and backward", case, times, goal=Goal(entry.training_goal, "off")))
+            rows.append(
+                Row("forward and backward", case, times, goal=Goal(entry.training_goal, "off"))
+            )
     return rows
 
 
@@ -83,7 +91,11 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument(
-        "--compile", nargs="*", choices=MODELS, metavar="NAME", help="time torch.compile on these, or on all"
+        "--compile",
+        nargs="*",
+        choices=MODELS,
+        metavar="NAME",
+        help="time torch.compile on these, or on all",
     )
     parser.add_argument("--batches", nargs="+", type=int, help="each model's own, and 1")
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend timing each row")

@@ -55,7 +55,11 @@ def draw_call(rng: random.Random, largest: int) -> RandomCall:
     while True:
         # The first has the whole shape.
         a, b = sorted(draw_case(rng, 8, largest), key=lambda x: x.layout == "broadcast")
-        if not all(x.dtype.is_floating_point for x in (a, b)) and operator not in ("add", "mul", "contiguous"):
+        if not all(x.dtype.is_floating_point for x in (a, b)) and operator not in (
+            "add",
+            "mul",
+            "contiguous",
+        ):
             continue
         if operator in BINARY:
             return RandomCall(operator, [a, b])

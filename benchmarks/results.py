@@ -108,7 +108,14 @@ class Results:
         """In Markdown, which also reads well in a terminal."""
         peers = list(dict.fromkeys(name for row in rows for name in row.microseconds))
         cells = [
-            [rows[0].group, *(f"{peer} µs" for peer in peers), "speed-up", "of the limit", "", "goal"]
+            [
+                rows[0].group,
+                *(f"{peer} µs" for peer in peers),
+                "speed-up",
+                "of the limit",
+                "",
+                "goal",
+            ]
         ]
         for row in rows:
             times = [_format_time(row.microseconds.get(peer)) for peer in peers]
@@ -118,7 +125,10 @@ class Results:
         columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
         padded = []
         for column in columns:
-            width, is_text = max(map(len, column)), column is columns[0] or column[0] in ("", "goal")
+            width, is_text = (
+                max(map(len, column)),
+                column is columns[0] or column[0] in ("", "goal"),
+            )
             head, *body = (cell.ljust(width) if is_text else cell.rjust(width) for cell in column)
             padded.append([head, "-" * width if is_text else "-" * (width - 1) + ":", *body])
         return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))

@@ -78,7 +78,9 @@ def measure(name: str, device: str, compiles: bool) -> Row:
         torch.compiler.reset()
         compiled: Any = partial(torch.compile(lambda *xs: function(*xs), dynamic=False), *operands)
         compiled()
-        clocks["compile"] = device_clock(compiled, 5) if device == "cuda" else wall_clock(compiled, 5, device)
+        clocks["compile"] = (
+            device_clock(compiled, 5) if device == "cuda" else wall_clock(compiled, 5, device)
+        )
     goal = Goal(0.75) if name.startswith("pad") else Goal(0.97, "compile") if compiles else None
     return Row("one call", name, race(clocks, 7), sum(x.nbytes for x in (work(), *operands)), goal)
 

@@ -86,7 +86,9 @@ def main() -> None:
         "--largest", type=int, help="log2 of the most elements: 28 on a GPU, 22 on the CPU"
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has this")
-    parser.add_argument("--enable", action="store_true", help="all that enable() takes, and not add2.add")
+    parser.add_argument(
+        "--enable", action="store_true", help="all that enable() takes, and not add2.add"
+    )
     options = parser.parse_args()
 
     rng = random.Random(options.seed)

@@ -25,7 +25,9 @@ class Model:
         torch.manual_seed(0)
         model = self.build(importlib.import_module(self.library))
         if getattr(getattr(model, "avgpool", None), "output_size", None) == (7, 7):
-            model.avgpool = nn.Identity()  # It is one at 224 x 224, and has no deterministic backward.
+            model.avgpool = (
+                nn.Identity()
+            )  # It is one at 224 x 224, and has no deterministic backward.
         for parameter in model.parameters():
             if not parameter.any():  # Zero biases and heads would make any two outputs equal.
                 nn.init.normal_(parameter, std=0.02)
@@ -43,12 +45,19 @@ def first_output(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _vision(library: str, key: str, batch: int, *goals: float, channels_last: bool = False) -> Model:
+def _vision(
+    library: str, key: str, batch: int, *goals: float, channels_last: bool = False
+) -> Model:
     def build(module: Any) -> nn.Module:
         return module.create_model(key) if library == "timm" else module.models.get_model(key)
 
     return Model(
-        library, build, lambda n: {"x": torch.randn(n, 3, 224, 224)}, batch, *goals, channels_last=channels_last
+        library,
+        build,
+        lambda n: {"x": torch.randn(n, 3, 224, 224)},
+        batch,
+        *goals,
+        channels_last=channels_last,
     )  # type: ignore[misc]
 
 
@@ -56,7 +65,9 @@ def _language(kind: str, batch: int, tokens: int, *goals: float, **config: Any) 
     def build(module: Any) -> nn.Module:
         usual = {"vocab_size": 8000, "pad_token_id": 0, "use_cache": False}
         layers = {"num_layers": 2} if kind == "t5" else {"num_hidden_layers": 4}
-        return module.AutoModel.from_config(module.AutoConfig.for_model(kind, **usual | layers | config))
+        return module.AutoModel.from_config(
+            module.AutoConfig.for_model(kind, **usual | layers | config)
+        )
 
     def inputs(n: int) -> Inputs:
         ids = torch.randint(5, 1000, (n, tokens))
@@ -76,7 +87,9 @@ def _decoder(width: int, hidden: int, heads: int, key_heads: int) -> dict[str, A
 
 def _whisper(module: Any) -> nn.Module:
     heads = {"encoder_attention_heads": 12, "decoder_attention_heads": 12}
-    config = module.WhisperConfig(d_model=768, encoder_ffn_dim=3072, encoder_layers=4, decoder_layers=1, **heads)
+    config = module.WhisperConfig(
+        d_model=768, encoder_ffn_dim=3072, encoder_layers=4, decoder_layers=1, **heads
+    )
     return module.WhisperModel(config).encoder
 
 

@@ -28,12 +28,20 @@ class Case:
 
     def view(self, shape=None, dtype=None):
         if dtype is None:
-            dtype = self.dtype if self.rng.random() < 0.9 else self.rng.choice([*support.FLOATS, torch.int32, torch.bool])
-        return fuzz.draw_view(self.rng, self.shape if shape is None else shape, dtype, self.device, True)
+            dtype = (
+                self.dtype
+                if self.rng.random() < 0.9
+                else self.rng.choice([*support.FLOATS, torch.int32, torch.bool])
+            )
+        return fuzz.draw_view(
+            self.rng, self.shape if shape is None else shape, dtype, self.device, True
+        )
 
     def operand(self, dtype=None):
         """Perhaps broadcast, or a number."""
-        return fuzz.draw_operand(self.rng, self.shape, dtype or self.view().dtype, self.device, NUMBERS, True)
+        return fuzz.draw_operand(
+            self.rng, self.shape, dtype or self.view().dtype, self.device, NUMBERS, True
+        )
 
     def dim(self):
         return self.rng.randint(-len(self.shape), len(self.shape) - 1) if self.shape else 0
@@ -41,10 +49,18 @@ class Case:
     def arithmetic(self):
         name = self.rng.choice(["add", "sub", "rsub", "mul", "mul", "div", "div"])
         scaled = name in ("add", "sub", "rsub") and self.rng.random() < 0.3
-        return name, [self.view(), self.operand()], {"alpha": self.rng.choice(NUMBERS)} if scaled else {}
+        return (
+            name,
+            [self.view(), self.operand()],
+            {"alpha": self.rng.choice(NUMBERS)} if scaled else {},
+        )
 
     def addcmul(self):
-        return "addcmul", [self.view(), self.operand(), self.view()], {"value": self.rng.choice([1, *NUMBERS])}
+        return (
+            "addcmul",
+            [self.view(), self.operand(), self.view()],
+            {"value": self.rng.choice([1, *NUMBERS])},
+        )
 
     def unary(self):
         name = self.rng.choice(["neg", "silu", "gelu", "sigmoid", "tanh"])
@@ -73,8 +89,14 @@ class Case:
         return name, [parts, dim], {}
 
     def pad(self):
-        widths = [self.rng.choice([0, 0, 1, 1, 2, 8, -1]) for _ in range(2 * self.rng.randint(1, 2))]
-        small = self.shape if self.view().numel() * 8 < fuzz.POOL_ELEMENTS or min(self.shape) > 8 else [3, 4]
+        widths = [
+            self.rng.choice([0, 0, 1, 1, 2, 8, -1]) for _ in range(2 * self.rng.randint(1, 2))
+        ]
+        small = (
+            self.shape
+            if self.view().numel() * 8 < fuzz.POOL_ELEMENTS or min(self.shape) > 8
+            else [3, 4]
+        )
         return "constant_pad_nd", [self.view(small), widths, self.rng.choice(NUMBERS)], {}
 
     def roll(self):
@@ -82,7 +104,9 @@ class Case:
         return "roll", [self.view(), [self.rng.randint(-9, 9) for _ in dims], dims], {}
 
     def image(self):
-        x = self.view([*self.shape[:3], 1, 3, 2][:3] + [self.rng.choice([1, 3, 8])])
+        x = self.view(
+            [min(n, 70) for n in [*self.shape[:3], 1, 3, 2][:3]] + [self.rng.choice([1, 3, 8])]
+        )
         x = x.contiguous(memory_format=torch.channels_last) if self.rng.random() < 0.3 else x
         if self.rng.random() < 0.5:
             return "upsample_nearest2d", [x, [2 * n for n in x.shape[2:]]], {}
@@ -100,7 +124,10 @@ def outcome(name, arguments, options, form, out):
     try:
         if form == "in place":
             target, memory = fuzz.private_copy(arguments[0])
-            return [getattr(aten, name.removesuffix("_") + "_")(target, *arguments[1:], **options), memory]
+            return [
+                getattr(aten, name.removesuffix("_") + "_")(target, *arguments[1:], **options),
+                memory,
+            ]
         if form == "out":
             out, memory = fuzz.private_copy(out)
             keyword = "grad_input" if name.endswith("backward") else "out"
@@ -120,7 +147,11 @@ def draw_call(rng, device):
     out = None
     if form == "out":
         plain = outcome(name, arguments, options, "new", None)
-        if not isinstance(plain, list) or len(plain) > 1 or plain[0].numel() * 2 > fuzz.POOL_ELEMENTS:
+        if (
+            not isinstance(plain, list)
+            or len(plain) > 1
+            or plain[0].numel() * 2 > fuzz.POOL_ELEMENTS
+        ):
             return name, arguments, options, "new", None
         shape = [0] if rng.random() < 0.2 else list(plain[0].shape)
         out = case.view(shape, plain[0].dtype if rng.random() < 0.9 else None)
@@ -130,7 +161,9 @@ def draw_call(rng, device):
 def agree(actual, expected, exact):
     if not isinstance(actual, list) or not isinstance(expected, list):
         return actual == expected
-    if [(x.shape, x.stride(), x.dtype) for x in actual] != [(x.shape, x.stride(), x.dtype) for x in expected]:
+    if [(x.shape, x.stride(), x.dtype) for x in actual] != [
+        (x.shape, x.stride(), x.dtype) for x in expected
+    ]:
         return False
     return not exact or all(map(support.same_bits, actual, expected))
 
@@ -151,7 +184,7 @@ def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
             add2.disable(device)
             for call, got, wanted in zip(calls, actual, expected, strict=True):
                 described = torch.utils._pytree.tree_map(fuzz.describe, call)
-                assert agree(got, wanted, appetite != support.Appetite.EVERYTHING), f"{described}:\n{got}\n{wanted}"
+                assert agree(got, wanted, appetite != support.Appetite.EVERYTHING), f"{described}"
     return add2.stats()
 
 

@@ -32,7 +32,9 @@ VIEWS = """torch.cat((-a.chunk(2, -1)[1], b.chunk(2, -1)[0]), -1); torch.cat((a[
     torch.stack((a[..., 1::2], -b[..., ::2]), -1).flatten(-2); torch.cat((a, b))[1:-1][: len(a)]
     a[..., :1]; a[0]; a.mT.mT; (a * 2).mT.contiguous().mT; a.reshape(-1).view(a.shape); a.unbind()[-1]
     torch.stack((a, b))[1]; a.expand_as(b); a.detach()"""
-OTHERS = "a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)"
+OTHERS = (
+    "a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)"
+)
 WRITES = """a.mul_(n); a.add_(b); a.sub_(b, alpha=n); a.copy_(b); a.mul_(b); a.masked_fill_(m, n); a.neg_()
     a.lerp_(b, 0.9); a.addcmul_(b, c, value=n); a[..., ::2].mul_(b[..., 1::2]); a[0].add_(b[-1])
     a.chunk(2, -1)[0].copy_(b.chunk(2, -1)[1]); torch.add(b, c, out=a); a.zero_(); a.clamp_(max=n)"""
@@ -49,10 +51,16 @@ def draw_program(rng, device, writes):
     for i in range(rng.randint(2, 9)):
         a, b, c = (rng.choice(names[-2:] if rng.random() < 0.5 else names) for _ in range(3))
         step = rng.choice(pool)
-        lines.append(f"(lambda a, b, c, n: {step})({a}, {b}, {c}, {rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])})")
+        lines.append(
+            f"(lambda a, b, c, n: {step})({a}, {b}, {c}, {rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])})"
+        )
         lines[-1] = f"v{i} = {lines[-1]}"
         if "_(" not in step and "out=" not in step:
-            is_mask = step[0] in "m~" or step.endswith("isnan()") or step.split()[1:2] in ([">"], ["<="], ["!="])
+            is_mask = (
+                step[0] in "m~"
+                or step.endswith("isnan()")
+                or step.split()[1:2] in ([">"], ["<="], ["!="])
+            )
             lines[-1] += f"; m = v{i}" if is_mask else ""
             names += [f"v{i}"] * (not is_mask)
     returned = dict.fromkeys([names[-1], *rng.sample([*names, "m"], rng.randint(0, 2))])
@@ -65,10 +73,16 @@ def draw_operands(rng, device, writes):
     first = rng.choice([*support.FLOATS[:3] * 3, torch.float64, torch.int32])
     operands = []
     for i in range(3):
-        own = shape if i == 0 or rng.random() < 0.7 else rng.choice([shape[-1:], (*shape[:-1], 1), ()])
+        own = (
+            shape
+            if i == 0 or rng.random() < 0.7
+            else rng.choice([shape[-1:], (*shape[:-1], 1), ()])
+        )
         dtype = first if rng.random() < 0.85 else rng.choice(support.FLOATS[:3])
         operands.append(fuzz.draw_view(rng, list(own), dtype, device, rng.random() < 0.5))
-    operands.append(fuzz.draw_view(rng, list(shape[rng.randint(0, 1) :]), torch.bool, device, False))
+    operands.append(
+        fuzz.draw_view(rng, list(shape[rng.randint(0, 1) :]), torch.bool, device, False)
+    )
     needs_grad = [not writes and x.is_floating_point() and rng.random() < 0.8 for x in operands]
     return operands, needs_grad, rng.random() < 0.1
 
@@ -88,19 +102,23 @@ def outcome(function, operands, needs_grad, aliases):
     try:
         gradients = torch.autograd.grad(ends, leaves, seeds, allow_unused=True) if ends else []
     except RuntimeError as error:
-        gradients = [type(error)]
+        gradients = [str(error)]
     return [*results, *gradients, *memories]
 
 
 def agree(a, b):
     if not torch.is_tensor(a) or not torch.is_tensor(b):
-        return a is b
+        return a == b if isinstance(a, str) else a is b
     if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
         return False
     if support.same_bits(a.detach(), b.detach()):
         return True
-    a, b = (torch.where(x != x, torch.nan, x.detach()) if x.is_floating_point() else x for x in (a, b))
-    assert not support.same_bits(a, b) or a.dtype == torch.float64, f"NaN payloads differ, {a.dtype}"
+    a, b = (
+        torch.where(x != x, torch.nan, x.detach()) if x.is_floating_point() else x for x in (a, b)
+    )
+    assert not support.same_bits(a, b) or a.dtype == torch.float64, (
+        f"NaN payloads differ, {a.dtype}"
+    )
     return support.same_bits(a, b)
 
 
@@ -118,15 +136,21 @@ def check_case(rng, device):
             actual = outcome(lambda *xs: add2._C.fuse_record(scope["program"], xs, {}, log), *drawn)
         except Exception as error:
             raise AssertionError(f"{described}\n{error!r}") from error
-        assert len(actual) == len(expected), f"{described}\n{actual[:1]}\n{expected[:1]}"
+        assert len(actual) == len(expected), (
+            f"{described}\n{[x for x in actual + expected if not torch.is_tensor(x)]}"
+        )
         for i, pair in enumerate(zip(actual, expected, strict=True)):
             try:
                 assert agree(*pair), "values differ"
             except AssertionError as error:
                 raise AssertionError(f"{described}\nitem {i} of {len(actual)}: {error}") from None
-        strides = [[x.stride() for x in each if torch.is_tensor(x)][:1] for each in (actual, expected)]
+        strides = [
+            [x.stride() for x in each if torch.is_tensor(x)][:1] for each in (actual, expected)
+        ]
         assert strides[0] == strides[1], described
-    return any(x.execution.kernels and x.execution.is_trusted for x in log if hasattr(x, "execution"))
+    return any(
+        x.execution.kernels and x.execution.is_trusted for x in log if hasattr(x, "execution")
+    )
 
 
 def fuzz_fuse(device, seed, cases, keep_going=False):

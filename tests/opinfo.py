@@ -23,12 +23,26 @@ def outcome(op, sample):
         sample = sample.transform(
             lambda x: x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
         )
-        results = [x for x in tree_leaves(op(sample.input, *sample.args, **sample.kwargs)) if torch.is_tensor(x)]
-        leaves = [x for x in tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x) and x.requires_grad]
+        results = [
+            x
+            for x in tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
+            if torch.is_tensor(x)
+        ]
+        leaves = [
+            x
+            for x in tree_leaves((sample.input, sample.args, sample.kwargs))
+            if torch.is_tensor(x) and x.requires_grad
+        ]
         ends = [x for x in results if x.requires_grad and x.layout == torch.strided]
         if ends and leaves:
-            results += torch.autograd.grad(ends, leaves, list(map(torch.randn_like, ends)), allow_unused=True)
-        return [x.detach().resolve_conj().resolve_neg() for x in results if x is not None and x.layout == torch.strided]
+            results += torch.autograd.grad(
+                ends, leaves, list(map(torch.randn_like, ends)), allow_unused=True
+            )
+        return [
+            x.detach().resolve_conj().resolve_neg()
+            for x in results
+            if x is not None and x.layout == torch.strided
+        ]
     except Exception as error:
         return type(error)
 
@@ -66,7 +80,9 @@ def compare(device, keep=lambda index, op: True, samples_each=None):
                 total += len(samples)
                 for sample, got, wanted in zip(samples, actual, expected, strict=True):
                     # Some of torch's kernels add in no fixed order.
-                    if not agree(got, wanted) and all(agree(outcome(op, sample), wanted) for _ in range(30)):
+                    if not agree(got, wanted) and all(
+                        agree(outcome(op, sample), wanted) for _ in range(30)
+                    ):
                         different.add(f"{op.name} {dtype}")
     return total, different, add2.stats()
 

@@ -23,7 +23,9 @@ def test_every_pair_of_dtypes(first, device):
 
 def test_doubles_are_narrowed_as_this_torch_narrows_them(device):
     for dtype, tie in ((torch.float16, 2**-11), (torch.bfloat16, 2**-8)):
-        near = [s * (1 + k * tie + e) for s in (1, -1) for k in (1, 3) for e in (0, 2**-30, -(2**-30))]
+        near = [
+            s * (1 + k * tie + e) for s in (1, -1) for k in (1, 3) for e in (0, 2**-30, -(2**-30))
+        ]
         x = T([*near, 1e300, 1e-300, torch.inf, torch.nan] * 9, dtype=torch.float64, device=device)
         low = torch.zeros_like(x, dtype=dtype)
         expected = torch.add(x, torch.zeros_like(x), out=low.clone())

@@ -90,7 +90,12 @@ def test_a_cupy_array_is_asked_for_the_stream_of_its_own_device(monkeypatch):
 
         @property
         def __cuda_array_interface__(self):
-            return {"typestr": "<f4", "shape": (1,), "data": (16, False), "stream": 100 + len(current)}
+            return {
+                "typestr": "<f4",
+                "shape": (1,),
+                "data": (16, False),
+                "stream": 100 + len(current),
+            }
 
     launches = []
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array))
@@ -104,7 +109,9 @@ def test_numbas_broadcast_arrays():
     vars(np).setdefault("row_stack", np.vstack)
     cuda = pytest.importorskip("numba.cuda")
     rows = np.broadcast_to(np.arange(4.0), (3, 4))
-    assert_same(add2.add(cuda.to_device(rows), cuda.to_device(np.zeros((3, 4)))).copy_to_host(), rows + 0)
+    assert_same(
+        add2.add(cuda.to_device(rows), cuda.to_device(np.zeros((3, 4)))).copy_to_host(), rows + 0
+    )
 
 
 def unusual_arrays(folder):

@@ -62,7 +62,12 @@ def test_promotion_and_numbers(device):
 def test_numbers_follow_torchs_rules(device):
     compiled = torch.compile(mul, fullgraph=True, backend="aot_eager")
     with torch.device(device):
-        tensors = [T([0.01], dtype=torch.float16), T(3, dtype=torch.float16), T([3]), T([0.1]).double()]
+        tensors = [
+            T([0.01], dtype=torch.float16),
+            T(3, dtype=torch.float16),
+            T([3]),
+            T([0.1]).double(),
+        ]
     for x, number in itertools.product(tensors, [65536.0, 0.1, 3, np.float32(1.5), np.int64(2)]):
         torch.compiler.reset()
         expected = x * number if x.is_floating_point() else x * float(number)
@@ -109,7 +114,10 @@ def test_only_needed_gradients_are_computed_and_one_broadcast_at_a_time(device):
 
     def full_size_tensors_alive(function, needs):
         shapes = [(4, 512, 256), (4, 1, 256), (4, 1, 256)]
-        leaves = [torch.randn(s, device=device, requires_grad=n) for s, n in zip(shapes, needs, strict=True)]
+        leaves = [
+            torch.randn(s, device=device, requires_grad=n)
+            for s, n in zip(shapes, needs, strict=True)
+        ]
         result = function(*leaves)
         grad = torch.ones_like(result)
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -151,7 +159,7 @@ def test_the_profiler_shows_the_name():
 
 
 def test_a_program_exported_before_numbers_were_marked_still_runs():
-    operator = getattr(torch.ops.add2, "elementwise_622c8f3a33f2")
+    operator = torch.ops.add2.elementwise_622c8f3a33f2
     assert operator(torch.full((1,), 3.0), torch.tensor(2.0)) == 6
 
 

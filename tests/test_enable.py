@@ -121,7 +121,9 @@ def test_verify_raises_at_a_differing_bit(device):
     with taking(device, Appetite.EVERYTHING, spoiled="mul", verify=True):
         assert a.add_(a).add_(a)._version == 2 and a.unique() == 4
         for call in (torch.mul, torch.Tensor.mul_):
-            with pytest.raises(RuntimeError, match=r"`mul`.*Float of shape \[3, 2\] and strides \[1, 3\]"):
+            with pytest.raises(
+                RuntimeError, match=r"`mul`.*Float of shape \[3, 2\] and strides \[1, 3\]"
+            ):
                 call(a.T, a.T)
 
 
@@ -155,14 +157,23 @@ def test_run(as_module, program):
     command = [sys.executable, "-m", "add2", "run", "--verify", "--exclude", "add,cat", *named]
     path = os.pathsep.join([str(support.ROOT), *sys.path, *[str(program.parent)] * as_module])
     done = subprocess.run(
-        [*command, "--verify", "-h"], capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path}
+        [*command, "--verify", "-h"],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "PYTHONPATH": path},
     )
     assert (done.returncode, done.stdout) == (3, "__main__ ['--verify', '-h'] True 6.0\n")
     assert re.search(r"\nmul +1 +0\n", done.stderr) and "\nadd " not in done.stderr
 
 
 def test_run_under_torchrun(program):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+    ]
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     assert support.run(*torchrun, *local, "-m", "add2", "run", program).count("True") == 2
 

@@ -73,14 +73,23 @@ def test_row(name, dtype, device):
             assert_same(got, wanted)
         elif wanted.numel():  # On the CPU batch norm returns no statistics.
             tolerance = 16 * torch.finfo(dtype).eps
-            torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, check_stride=True)
+            torch.testing.assert_close(
+                got, wanted, rtol=tolerance, atol=tolerance, check_stride=True
+            )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
 def test_every_16_bit_value(dtype, device):
     patterns = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
     x = torch.stack([patterns, patterns], -1)[:, 0]
-    functions = [torch.neg, F.silu, F.gelu, lambda x: F.gelu(x, approximate="tanh"), torch.sigmoid, torch.tanh]
+    functions = [
+        torch.neg,
+        F.silu,
+        F.gelu,
+        lambda x: F.gelu(x, approximate="tanh"),
+        torch.sigmoid,
+        torch.tanh,
+    ]
     functions += [lambda x, to=to: x.to(to, copy=True) for to in support.FLOATS]
     expected = [function(x) for function in functions]
     with taking(device):
@@ -88,7 +97,9 @@ def test_every_16_bit_value(dtype, device):
     for pair in zip(actual, expected, strict=True):
         assert_same(*pair)
     taken = {name for name, counts in add2.stats().items() if counts.taken}
-    assert taken == {"neg", "copy", "silu", "gelu", "sigmoid", "tanh"} - (GPU_ONLY if device == "cpu" else set())
+    assert taken == {"neg", "copy", "silu", "gelu", "sigmoid", "tanh"} - (
+        GPU_ONLY if device == "cpu" else set()
+    )
 
 
 def test_what_torch_does_as_well_is_left_to_it(device):
@@ -109,6 +120,8 @@ def test_a_part_of_opinfo(device):
     pytest.importorskip("expecttest")
     chosen = set(random.Random(0).sample(range(700), 50))
     ours = {*add2.stats(), "constant_pad_nd", "to", "contiguous", "reshape"}
-    total, different, counts = opinfo.compare(device, lambda i, op: i in chosen or op.name in ours, 6)
+    total, different, counts = opinfo.compare(
+        device, lambda i, op: i in chosen or op.name in ours, 6
+    )
     assert not different and total > 500
     assert all(counts[name].taken for name in ("add", "mul", "div", "copy", "cat", "where", "pad"))

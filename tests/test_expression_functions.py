@@ -48,7 +48,9 @@ def value_gradients_and_tangents(function, operands):
     tangents = []
     for i, zero in enumerate(zeros):
         with forward_ad.dual_level():
-            duals = [forward_ad.make_dual(x, zero + 2) if i == j else x for j, x in enumerate(operands)]
+            duals = [
+                forward_ad.make_dual(x, zero + 2) if i == j else x for j, x in enumerate(operands)
+            ]
             tangent = forward_ad.unpack_dual(function(*duals)).tangent
         tangents.append(zero if tangent is None else tangent.clone())
     return {"value": value, "gradients": list(gradients), "tangents": tangents}
@@ -65,7 +67,9 @@ def test_every_function(dtype, device):
             lambda *xs, i=i: operator(*xs, *[0] * (3 - len(xs)), i), operands
         )
         expected = value_gradients_and_tangents(reference, operands)
-        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m, t=text: f"{t}: {m}")
+        torch.testing.assert_close(
+            actual, expected, equal_nan=True, msg=lambda m, t=text: f"{t}: {m}"
+        )
 
 
 @pytest.mark.parametrize("name", ["tanh", "log", "log1p", "sin", "erf"])

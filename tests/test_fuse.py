@@ -56,16 +56,22 @@ def operands(device, grad=False):
 
 def with_gradients(function, inputs):
     results = tree_leaves(function(*inputs))
-    seeds = [torch.linspace(-1, 2, x.numel(), device=x.device).view(x.shape).to(x.dtype) for x in results]
+    seeds = [
+        torch.linspace(-1, 2, x.numel(), device=x.device).view(x.shape).to(x.dtype) for x in results
+    ]
     return [*results, *torch.autograd.grad(results, inputs, seeds, materialize_grads=True)]
 
 
 def assert_as_eager(function, inputs):
-    for pair in zip(*(with_gradients(f, inputs) for f in (add2.fuse(function), function)), strict=True):
+    for pair in zip(
+        *(with_gradients(f, inputs) for f in (add2.fuse(function), function)), strict=True
+    ):
         assert_same(*(x.detach() for x in pair))
 
 
-@pytest.mark.parametrize(("function", "kernels"), [(rope, 1), (rope_in_pairs, 1), (modulate, 1), (norm, 2)])
+@pytest.mark.parametrize(
+    ("function", "kernels"), [(rope, 1), (rope_in_pairs, 1), (modulate, 1), (norm, 2)]
+)
 def test_the_usual_chains(function, kernels, device):
     fused, inputs = add2.fuse(function), operands(device)
     assert_same(fused(*inputs), function(*inputs))
@@ -137,12 +143,23 @@ def test_nothing_goes_stale_and_new_numbers_and_sizes_compile_nothing(device, mo
 def test_what_is_not_pointwise_sees_finished_tensors(device):
     def function(x, y, _):
         h = x * 2
-        found = [h.sum().item(), (h + 1).tolist()[0][0][0][0], float((-h).max()), len(repr((h * h).detach()))]
+        found = [
+            h.sum().item(),
+            (h + 1).tolist()[0][0][0][0],
+            float((-h).max()),
+            len(repr((h * h).detach())),
+        ]
         h = F.dropout(h @ (y * y).T, 0.5) * found[0]
         return h + torch.rand(5, device=device) * sum(found), (h - 1).cpu()
 
     inputs = operands(device, grad=True)
-    for pair in zip(*((torch.manual_seed(0), with_gradients(f, inputs))[1] for f in (add2.fuse(function), function)), strict=True):
+    for pair in zip(
+        *(
+            (torch.manual_seed(0), with_gradients(f, inputs))[1]
+            for f in (add2.fuse(function), function)
+        ),
+        strict=True,
+    ):
         assert_same(*(x.detach() for x in pair))
 
 
@@ -168,7 +185,9 @@ def overwrites_what_was_read(x, y, _):
     [
         lambda x, y, z: Tripled.apply(x * y) * z,
         lambda x, y, z: checkpoint(modulate, x * 2, y, z, use_reentrant=False) * x,
-        lambda x, y, z: checkpoint(modulate, x * 2, y, z, use_reentrant=False, early_stop=False) * x,
+        lambda x, y, z: (
+            checkpoint(modulate, x * 2, y, z, use_reentrant=False, early_stop=False) * x
+        ),
         lambda x, y, z: gate(add2.add(x * y, z), z),
         lambda x, y, z: (x * y + x * z).flip(0) * x,
         lambda x, y, z: (x * torch.no_grad()(torch.mul)(x, y), (x * z).detach() * y),
@@ -181,7 +200,9 @@ def test_autograd_features_inside(function, device):
 
 
 def test_autograd_features_outside(device):
-    x, y = (torch.randn(3, dtype=torch.float64, device=device, requires_grad=True) for _ in range(2))
+    x, y = (
+        torch.randn(3, dtype=torch.float64, device=device, requires_grad=True) for _ in range(2)
+    )
     assert torch.autograd.gradcheck(gate, (x, y), check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(gate, (x, y))
     checkpoint(gate, x, y, use_reentrant=False).sum().backward()
@@ -227,7 +248,10 @@ def test_an_error_comes_after_the_writes_before_it(device):
         x.add_(y)
 
     x = torch.ones(3, device=device)
-    for wrong, message in [(x.new_ones(2), "must match the size"), (x[1:2], "single memory location")]:
+    for wrong, message in [
+        (x.new_ones(2), "must match the size"),
+        (x[1:2], "single memory location"),
+    ]:
         with pytest.raises(RuntimeError, match=message):
             function(x, wrong)
     assert (x.tolist(), x._version) == ([4] * 3, 2)
@@ -246,12 +270,18 @@ def test_two_tensors_of_one_array():
 
 def test_threads(device):
     x, results = torch.randn(100, device=device), []
-    threads = [threading.Thread(target=lambda: results.extend(gate(x, x + i) for i in range(50))) for _ in range(4)]
+    threads = [
+        threading.Thread(target=lambda: results.extend(gate(x, x + i) for i in range(50)))
+        for _ in range(4)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert torch.equal(torch.stack(results).sort(0)[0][::4], torch.stack([x * (x + i) + x for i in range(50)]).sort(0)[0])
+    assert torch.equal(
+        torch.stack(results).sort(0)[0][::4],
+        torch.stack([x * (x + i) + x for i in range(50)]).sort(0)[0],
+    )
 
 
 @pytest.mark.cuda
@@ -269,7 +299,10 @@ def test_cuda_graph(warm):
 
 def test_it_passes_for_the_function():
     assert pickle.loads(pickle.dumps(gate)) is copy.deepcopy(gate) is gate
-    assert (gate.__doc__, list(inspect.signature(gate).parameters)) == ("Two operators.", ["x", "y"])
+    assert (gate.__doc__, list(inspect.signature(gate).parameters)) == (
+        "Two operators.",
+        ["x", "y"],
+    )
     assert list(inspect.signature(Scaled().forward).parameters) == ["x"]
     assert pickle.loads(pickle.dumps(add2.fuse(modulate)))(1, 2, shift=3) == 6
 
@@ -279,7 +312,9 @@ def test_explain(device):
     text = add2.fuse(norm).explain(x, weight, None)
     assert "kernel 1: _to_copy, pow" in text and "torch: mean, since it is not pointwise" in text
     before = x.clone()
-    assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(lambda x: x.mul_(2).add_(1)).explain(x)
+    assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(
+        lambda x: x.mul_(2).add_(1)
+    ).explain(x)
     assert torch.equal(x, before)
 
 
@@ -295,7 +330,10 @@ def test_a_kernel_that_differs_steps_aside_with_one_warning(device, monkeypatch)
 
 def test_without_a_compiler_the_function_simply_runs(tmp_path):
     code = "import add2, torch; x = torch.ones(2); print(add2.fuse(lambda x: x.add_(1) * 3)(x), x)"
-    assert run_python(code, CXX="none", ADD2_CACHE_DIR=tmp_path) == "tensor([6., 6.]) tensor([2., 2.])\n"
+    assert (
+        run_python(code, CXX="none", ADD2_CACHE_DIR=tmp_path)
+        == "tensor([6., 6.]) tensor([2., 2.])\n"
+    )
 
 
 def sgd(weight, grad, momentum, rate):
@@ -305,7 +343,10 @@ def sgd(weight, grad, momentum, rate):
 
 def state(device, shapes):
     torch.manual_seed(0)
-    return [[random(shape, dtype, device) for shape in shapes] for dtype in (torch.bfloat16, torch.bfloat16, torch.float32)]
+    return [
+        [random(shape, dtype, device) for shape in shapes]
+        for dtype in (torch.bfloat16, torch.bfloat16, torch.float32)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -322,7 +363,9 @@ def test_foreach(function, launches, device):
     actual, expected = state(device, shapes), state(device, shapes)
     results = add2.fuse(function).foreach(*actual, rate=0.1)
     wanted = [function(*row, 0.1) for row in zip(*expected, strict=True)]
-    for got, reference in zip(*map(tree_leaves, ([actual, results], [expected, wanted])), strict=True):
+    for got, reference in zip(
+        *map(tree_leaves, ([actual, results], [expected, wanted])), strict=True
+    ):
         assert got is reference is None or same_bits(got, reference)
     assert all(x._version for x in actual[2])
     assert kernels_run(lambda: add2.fuse(function).foreach(*actual, 0.2)) == launches

@@ -11,7 +11,12 @@ from support import ROOT
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
-ROUTES = re.findall(r"\w+", re.search(r"enum class Route {(.*?)}", (ROOT / "include/add2/device/routes.h").read_text(), re.DOTALL)[1])
+ROUTES = re.findall(
+    r"\w+",
+    re.search(
+        r"enum class Route {(.*?)}", (ROOT / "include/add2/device/routes.h").read_text(), re.DOTALL
+    )[1],
+)
 
 
 def compile_route(route, source, *dtypes, architecture=90):

@@ -147,11 +147,18 @@ def test_an_undefined_gradient_stays_undefined(function, device):
 def test_gated_add_has_eagers_gradients(residual, needs, device):
     shapes = [(2, 700, 512), (2, 1, 512), (2, 700, 512)]
     operands = list(map(random, shapes, [residual, torch.bfloat16, torch.bfloat16], [device] * 3))
-    leaves = [x.requires_grad_() for x, needed in zip(operands, (True, *needs), strict=True) if needed]
-    for grad in (random(shapes[0], residual, device), random(shapes[0][::-1], residual, device).permute(2, 1, 0)):
+    leaves = [
+        x.requires_grad_() for x, needed in zip(operands, (True, *needs), strict=True) if needed
+    ]
+    for grad in (
+        random(shapes[0], residual, device),
+        random(shapes[0][::-1], residual, device).permute(2, 1, 0),
+    ):
         expected = torch.autograd.grad(operands[0] + operands[1] * operands[2], leaves, grad)
         result = add2.gated_add(*operands)
-        assert all(map(same_bits, torch.autograd.grad(result, leaves, grad, retain_graph=True), expected))
+        assert all(
+            map(same_bits, torch.autograd.grad(result, leaves, grad, retain_graph=True), expected)
+        )
         ran = operators_run(partial(torch.autograd.grad, result, leaves, grad, retain_graph=True))
         assert ran.count("aten::mul") == (sum(needs) == 1)
 

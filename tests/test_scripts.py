@@ -31,12 +31,15 @@ def test_example(name, said):
 def test_training_follows_the_closed_form(how, device):
     first, last = map(
         float,
-        re.findall(r"loss (\S+)", script("examples/train.py", "--steps", 150, "--device", device, *how)),
+        re.findall(
+            r"loss (\S+)", script("examples/train.py", "--steps", 150, "--device", device, *how)
+        ),
     )
     assert first == pytest.approx(2e6, rel=0.01)
     assert last / first == pytest.approx(0.98 ** (2 * 149), rel=1e-4)
 
 
+@pytest.mark.build
 def test_a_separate_extension_builds_on_the_installed_headers(tmp_path):
     output = script(
         "examples/extension/build_and_run.py", cwd=tmp_path, TORCH_EXTENSIONS_DIR=tmp_path

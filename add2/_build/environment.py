@@ -61,7 +61,9 @@ def borrow_packages() -> None:
     hidden = ("PYTHONPATH", "PYTHONNOUSERSITE")
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
     for python in filter(Path.is_file, _interpreters()):
-        done = subprocess.run([python, "-c", _DESCRIBE], env=variables, capture_output=True, check=False)
+        done = subprocess.run(
+            [python, "-c", _DESCRIBE], env=variables, capture_output=True, check=False
+        )
         if done.returncode != 0:
             continue
         tag, paths, scripts = json.loads(done.stdout.splitlines()[-1])

@@ -38,7 +38,7 @@ _KERNELS = """\
 OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
 
 # Each group of kernel/'s folders is compiled as one file: torch's headers take most of a file's time.
-GROUPS = {"takeover": ["takeover"], "operators": ["operators"], "python": ["python", "runtime"], "fuse": ["fuse"]}
+GROUPS = {"operators": ["operators", "takeover"], "python": ["python", "runtime", "fuse"]}
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
 # which is why sm_75 is compiled only when it is present or asked for.
@@ -55,7 +55,9 @@ class Build:
     link_flags: list[str]
 
     def sources(self, *own: str) -> list[str]:
-        return [path for path in own if self.with_cuda or not path.endswith(".cu")] + self.neighbours
+        return [
+            path for path in own if self.with_cuda or not path.endswith(".cu")
+        ] + self.neighbours
 
     @property
     def summary(self) -> str:
@@ -64,7 +66,11 @@ class Build:
     @property
     def tag(self) -> str:
         """For the wheel's file name, such as 0torch2.11cu13. A build tag must start with a digit."""
-        cuda = f"cu{torch.version.cuda.split('.')[0]}" if self.with_cuda and torch.version.cuda else "cpu"
+        cuda = (
+            f"cu{torch.version.cuda.split('.')[0]}"
+            if self.with_cuda and torch.version.cuda
+            else "cpu"
+        )
         return f"0torch{'.'.join(torch.__version__.split('.')[:2])}{cuda}"
 
     @property

@@ -51,7 +51,9 @@ def find(torch_cuda: str) -> Toolkit | None:
     major = torch_cuda.split(".")[0]
     for home in _homes(major):
         if (home / "bin" / NVCC).exists():
-            release = re.search(r"release (\d+)\.(\d+)", _output_of(home / "bin" / NVCC, "--version"))
+            release = re.search(
+                r"release (\d+)\.(\d+)", _output_of(home / "bin" / NVCC, "--version")
+            )
             if release and release[1] == major:
                 return Toolkit(home, (int(release[1]), int(release[2])))
     return None

@@ -43,5 +43,7 @@ def _judge(tokens: list[str], is_call: bool) -> Iterator[str]:
     text = " ".join(re.sub(r"^\w*[^\W\d]\w*$|.*\..*", "x", token) for token in tokens)
     for term in re.split(r"(?<![*/]) (?:[-+?:,]|[<>=!]=?|&&|\|\|) ", f" {text}"):
         found = re.match(r"[ +-]*((?:\d+ \* )*\d+) / [ +-]*(\d+)", term)
-        if found and not (found[1].isdigit() and int(found[2]) and int(found[1]) % int(found[2]) == 0):
+        if found and not (
+            found[1].isdigit() and int(found[2]) and int(found[1]) % int(found[2]) == 0
+        ):
             yield "dividing two integers truncates in C++, so that 1/3 is 0; write 1.0/3"

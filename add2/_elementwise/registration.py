@@ -57,7 +57,9 @@ class Registration:
 
         def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
             # The operator has a place for every tangent, and ignores those that are not chosen.
-            given = [x if t is None else t for x, t in zip(ctx.saved_tensors, tangents, strict=False)]
+            given = [
+                x if t is None else t for x, t in zip(ctx.saved_tensors, tangents, strict=False)
+            ]
             chosen = _bits([t is not None for t in tangents])
             return self.call(Pass.TANGENT, chosen, [*ctx.saved_tensors, *given], ctx.numbers)[0]
 

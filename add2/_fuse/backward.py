@@ -26,10 +26,13 @@ class Call:
 
 
 class Gradients:
-    def __init__(self, calls: list[Call], outside: dict[int, View]) -> None:
+    def __init__(self, calls: list[Call], outside: dict[int, View], views: list[int]) -> None:
         self._calls, self._outside = calls, outside
         self._device = calls[0].step.device
-        self._outputs = [x.results[0] for x in calls if x.step.kind is Kind.NEW and any(x.step.differentiable)]
+        self._outputs = [
+            x.results[0] for x in calls if x.step.kind is Kind.NEW and any(x.step.differentiable)
+        ]
+        self._outputs += views
         self._known: dict[Any, tuple[Execution, list[View | None]]] = {}
 
         # Each place at which an input is read, in the order in which its gradients would arrive.
@@ -48,7 +51,12 @@ class Gradients:
         self.saved = sorted(needed & outside.keys())
 
     def __call__(
-        self, saved: list[Tensor], grads: list[Tensor | None], needed: list[bool], numbers: list[Any], apart: bool
+        self,
+        saved: list[Tensor],
+        grads: list[Tensor | None],
+        needed: list[bool],
+        numbers: list[Any],
+        apart: bool,
     ) -> Sequence[Tensor | None]:
         given = [*saved, *(x for x in grads if x is not None)]
         if torch.is_grad_enabled() or not all(map(C.fuse_can_take, given)):
@@ -65,7 +73,10 @@ class Gradients:
                 gradients = self._by_autograd(saved, grads, needed, numbers, apart)
             views = [None if x is None else logger.view_of(x) for x in gradients]
             del gradients
-            self._known[key] = Execution(logger.ops, {x.memory for x in views if x}, set(), self._device), views
+            self._known[key] = (
+                Execution(logger.ops, {x.memory for x in views if x}, set(), self._device),
+                views,
+            )
 
         execution, views = self._known[key]
         workspace = C.Workspace()
@@ -75,32 +86,57 @@ class Gradients:
         return [view and tensor_of(workspace, view) for view in views]
 
     def _by_autograd(
-        self, saved: list[Tensor], grads: list[Tensor | None], needed: list[bool], numbers: list[Any], apart: bool
+        self,
+        saved: list[Tensor],
+        grads: list[Tensor | None],
+        needed: list[bool],
+        numbers: list[Any],
+        apart: bool,
     ) -> list[Tensor | None]:
         """Runs the calls again in torch, and differentiates that."""
         builds_graph = torch.is_grad_enabled()
         values = dict(zip(self.saved, saved, strict=True))
         for value, like in self._outside.items():
             if value not in values:  # No gradient depends on what it held.
-                values[value] = torch.empty_strided(like.sizes, like.strides, dtype=like.dtype, device=self._device)
+                values[value] = torch.empty_strided(
+                    like.sizes, like.strides, dtype=like.dtype, device=self._device
+                )
 
         def own_alias(x: Tensor) -> Tensor:
-            return torch.ops.aten.alias(x) if builds_graph and x.requires_grad else x.detach().requires_grad_()
+            return (
+                torch.ops.aten.alias(x)
+                if builds_graph and x.requires_grad
+                else x.detach().requires_grad_()
+            )
 
         with torch.enable_grad():
             aliases: dict[Any, Tensor] = {}
-            keys = [place if apart else value for place, value in zip(self._places, self.uses, strict=True)]
+            keys = [
+                place if apart else value
+                for place, value in zip(self._places, self.uses, strict=True)
+            ]
             for key, value in zip(keys, self.uses, strict=True):
                 if key not in aliases:
                     aliases[key] = own_alias(values[value])
             by_place = {place: aliases[key] for place, key in zip(self._places, keys, strict=True)}
             for number, call in enumerate(self._calls):
-                operands = [by_place.get((number, i), values[value]) for i, value in enumerate(call.operands)]
-                values |= zip(call.results, call.step.replay(operands, numbers[call.first_number :]), strict=True)
+                operands = [
+                    by_place.get((number, i), values[value])
+                    for i, value in enumerate(call.operands)
+                ]
+                values |= zip(
+                    call.results,
+                    call.step.replay(operands, numbers[call.first_number :]),
+                    strict=True,
+                )
 
         # An input's gradient goes to its first edge, unless each use has one of its own.
         asked = [i for i, key in enumerate(keys) if needed[i] and keys.index(key) == i]
-        ends = [(values[value], grad) for value, grad in zip(self._outputs, grads, strict=True) if grad is not None]
+        ends = [
+            (values[value], grad)
+            for value, grad in zip(self._outputs, grads, strict=True)
+            if grad is not None
+        ]
         gradients: list[Tensor | None] = [None] * len(keys)
         if asked and ends:
             outputs, seeds = zip(*ends, strict=True)

@@ -32,13 +32,22 @@ def _outputs(action: Action) -> Sequence[View]:
 def _are_same(ours: Tensor, torchs: Tensor) -> bool:
     """Any NaN equals any other."""
     bits = _BITS[ours.itemsize]
-    return bool(((ours.view(bits) == torchs.view(bits)) | ((ours != ours) & (torchs != torchs))).all())
+    return bool(
+        ((ours.view(bits) == torchs.view(bits)) | ((ours != ours) & (torchs != torchs))).all()
+    )
 
 
 class Execution:
     """`given` are the wanted memories that the caller allocates."""
 
-    def __init__(self, ops: list[Op], wanted: set[int], given: set[int], device: torch.device, fuses: bool = True) -> None:
+    def __init__(
+        self,
+        ops: list[Op],
+        wanted: set[int],
+        given: set[int],
+        device: torch.device,
+        fuses: bool = True,
+    ) -> None:
         self.ops, self.device = needed_ops(ops, wanted), device
         self.actions: list[Action] = plan(ops, wanted, device) if fuses else list(self.ops)
         self.kernels = [x for x in self.actions if isinstance(x, Kernel)]
@@ -62,7 +71,9 @@ class Execution:
     def is_launches_alone(self) -> bool:
         """Whether it needs nothing of Python: no operator of torch's, and no temporary."""
         known = self._outside | self._given
-        return all(isinstance(x, Kernel) and {y.memory for y in x.outputs} <= known for x in self.actions)
+        return all(
+            isinstance(x, Kernel) and {y.memory for y in x.outputs} <= known for x in self.actions
+        )
 
     def run(self, workspace: "C.Workspace", numbers: Sequence[Any]) -> bool:
         """Returns whether our kernels ran."""
@@ -91,23 +102,40 @@ class Execution:
         agrees = False
         with suppress(C.NoKernel):  # Without a compiler, the function simply runs.
             self._perform(self.actions, workspace, numbers)
-            agrees = all(_are_same(tensor_of(workspace, x), tensor_of(spare, x)) for x in self._results)
+            agrees = all(
+                _are_same(tensor_of(workspace, x), tensor_of(spare, x)) for x in self._results
+            )
             if not agrees:
                 names = ", ".join(dict.fromkeys(op.name for op in self.ops))
-                warnings.warn(f"add2.fuse: a kernel for {names} differs from torch, and steps aside", stacklevel=2)
+                warnings.warn(
+                    f"add2.fuse: a kernel for {names} differs from torch, and steps aside",
+                    stacklevel=2,
+                )
         for kernel in self.kernels:
             kernel.program.agrees.setdefault(self.device, agrees)
         for view in () if agrees else self._results:
-            self._deliver(workspace, view, tensor_of(spare, view), view.memory in self._outside | self._given)
+            self._deliver(
+                workspace, view, tensor_of(spare, view), view.memory in self._outside | self._given
+            )
         return agrees
 
-    def _perform(self, actions: Sequence[Action], workspace: "C.Workspace", numbers: Sequence[Any]) -> None:
+    def _perform(
+        self, actions: Sequence[Action], workspace: "C.Workspace", numbers: Sequence[Any]
+    ) -> None:
         present = self._outside | self._given
         kept = present | self._wanted
-        last_use = {x.memory: action for action in actions for x in (*action.inputs, *_outputs(action))}
+        last_use = {
+            x.memory: action for action in actions for x in (*action.inputs, *_outputs(action))
+        }
 
         def real(x: Any) -> Any:
-            return tensor_of(workspace, x) if isinstance(x, View) else numbers[x.place] if isinstance(x, Slot) else x
+            return (
+                tensor_of(workspace, x)
+                if isinstance(x, View)
+                else numbers[x.place]
+                if isinstance(x, Slot)
+                else x
+            )
 
         for action in actions:
             if isinstance(action, Kernel):
@@ -116,8 +144,14 @@ class Execution:
                 action.launch.run(workspace, numbers)
             else:
                 results = action.function(**mapped(real, action.arguments))
-                tensors = [x for x in (results if isinstance(results, tuple | list) else [results]) if x is not None]
-                for view, tensor in zip(() if action.writes else action.results, tensors, strict=False):
+                tensors = [
+                    x
+                    for x in (results if isinstance(results, tuple | list) else [results])
+                    if x is not None
+                ]
+                for view, tensor in zip(
+                    () if action.writes else action.results, tensors, strict=False
+                ):
                     self._deliver(workspace, view, tensor, view.memory in present)
                 del results, tensors
             present = present | {x.memory for x in _outputs(action)}
@@ -125,7 +159,9 @@ class Execution:
                 if last_use[view.memory] is action and view.memory not in kept:
                     workspace.free(view.memory)
 
-    def _deliver(self, workspace: "C.Workspace", view: View, tensor: Tensor, is_there: bool) -> None:
+    def _deliver(
+        self, workspace: "C.Workspace", view: View, tensor: Tensor, is_there: bool
+    ) -> None:
         if not is_there and tensor.stride() == view.strides:
             return workspace.adopt(view.memory, tensor, view.offset)
         if not is_there:

@@ -30,18 +30,27 @@ def explain(log: list[Any]) -> str:
             continue
         execution = entry.execution
         # An operator that two kernels repeat is one to eager.
-        eager |= {(op.function, *op.inputs, *op.results): _size((*op.inputs, *op.results)) for op in execution.ops}
+        eager |= {
+            (op.function, *op.inputs, *op.results): _size((*op.inputs, *op.results))
+            for op in execution.ops
+        }
         for action in execution.actions if execution.is_trusted else execution.ops:
             if isinstance(action, Kernel):
                 kernels += 1
                 size = _size((*action.inputs, *action.outputs))
                 operands = f"{len(action.inputs)} in, {len(action.outputs)} out, {size:,} bytes"
-                lines.append(f"kernel {kernels}: {', '.join(op.name for op in action.ops)} ({operands})")
+                lines.append(
+                    f"kernel {kernels}: {', '.join(op.name for op in action.ops)} ({operands})"
+                )
             else:
                 size = _size((*action.inputs, *action.results))
-                lines.append(f"torch: {action.name}, since {_why_unfused(action, execution.is_trusted)}")
+                lines.append(
+                    f"torch: {action.name}, since {_why_unfused(action, execution.is_trusted)}"
+                )
             moved += size
-    lines.append(f"{kernels} kernel{'s' * (kernels != 1)}. The recorded calls move {moved:,} bytes, against {sum(eager.values()):,} in eager.")
+    lines.append(
+        f"{kernels} kernel{'s' * (kernels != 1)}. The recorded calls move {moved:,} bytes, against {sum(eager.values()):,} in eager."
+    )
     return "\n".join(lines)
 
 

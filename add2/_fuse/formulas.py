@@ -17,7 +17,17 @@ _SIMPLE_MATHS = """exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos at
     acosh atanh erf erfc"""
 
 # Worth computing once, where the result is broadcast.
-COSTLY = {*_SIMPLE_MATHS.split(), "exp", "pow", "sigmoid", "silu", "gelu", "softplus", "mish", "elu"} - {"sqrt"}
+COSTLY = {
+    *_SIMPLE_MATHS.split(),
+    "exp",
+    "pow",
+    "sigmoid",
+    "silu",
+    "gelu",
+    "softplus",
+    "mish",
+    "elu",
+} - {"sqrt"}
 
 _OF_FLOATS = {
     **{name: f"std::{name}({{self}})" for name in _SIMPLE_MATHS.split()},
@@ -61,7 +71,14 @@ _OF_ANY = {
 _TESTS = {
     **{
         name: f"{{self}} {sign} {{other}}"
-        for name, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
+        for name, sign in {
+            "eq": "==",
+            "ne": "!=",
+            "lt": "<",
+            "le": "<=",
+            "gt": ">",
+            "ge": ">=",
+        }.items()
     },
     "isnan": "{self} != {self}",
     "logical_not": "!{self}",
@@ -70,7 +87,14 @@ _TESTS = {
     "logical_xor": "!{self} != !{other}",
 }
 
-_COPIES = {"_to_copy": "self", "clone": "self", "copy": "src", "scalar_tensor": "s", "fill": "value", "full_like": "fill_value"}
+_COPIES = {
+    "_to_copy": "self",
+    "clone": "self",
+    "copy": "src",
+    "scalar_tensor": "s",
+    "fill": "value",
+    "full_like": "fill_value",
+}
 _CONSTANTS = {"zero": 0, "zeros": 0, "zeros_like": 0, "ones_like": 1}
 _JOINS = {"cat", "stack", "slice_backward", "select_backward"}
 _SPECIAL = """add sub rsub pow gelu gelu_backward clamp clamp_min clamp_max maximum minimum where
@@ -81,7 +105,25 @@ NAMES = {*_OF_FLOATS, *_OF_ANY, *_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, *_SPECI
 # Those whose CPU kernels round once, and exactly. The rest use vector libraries, or differ between a
 # loop's body and its tail.
 _ON_CPUS = {*_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, "threshold_backward", "where", "masked_fill"}
-_ON_CPUS |= {*"add sub rsub mul div neg abs sign sgn reciprocal floor ceil trunc round pow".split()}
+_ON_CPUS |= {
+    *[
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "neg",
+        "abs",
+        "sign",
+        "sgn",
+        "reciprocal",
+        "floor",
+        "ceil",
+        "trunc",
+        "round",
+        "pow",
+    ]
+}
 _ON_CPUS |= {name for name in _OF_ANY if name.startswith("bitwise")}
 
 _MAX_PARTS = 8
@@ -138,7 +180,21 @@ def formula_of(op: Op) -> Formula | None:
         return None
     if op.name in _JOINS:
         return None if op.writes else _join(op, result)
-    return _select(op, result) or _compute(op, result)
+    formula = _select(op, result) or _compute(op, result)
+    if isinstance(formula, Compute) and op.name in (
+        "relu",
+        "hardtanh",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+    ):
+        x = op.arguments["self"]  # A NaN is passed on as it is.
+        return Choose(
+            [(Compute("{x} != {x}", {"x": x}, formula.common, gives_bool=True), x)],
+            formula,
+            formula.common,
+        )
+    return formula
 
 
 CPP_TYPES = {
@@ -155,7 +211,11 @@ def _is_number(value: Any) -> bool:
 def _is_exact_on_cpu(op: Op) -> bool:
     if op.name in ("mul", "div") and op.common and op.common.itemsize == 2:
         other = op.arguments["other"]  # One element is not cast to the common dtype.
-        if isinstance(other, View) and other.nbytes == other.dtype.itemsize and other.dtype != op.common:
+        if (
+            isinstance(other, View)
+            and other.nbytes == other.dtype.itemsize
+            and other.dtype != op.common
+        ):
             return False
         if _is_number(op.arguments["self"]):
             return False
@@ -168,10 +228,16 @@ def _common(op: Op, result: View) -> torch.dtype | None:
     """The dtype that the operator computes in. That of its result, unless it writes into another."""
     if op.name in _TESTS:
         return op.common or op.arguments["self"].dtype
-    dtypes = {x.dtype for name, x in op.arguments.items() if isinstance(x, View) and name not in ("mask", "condition")}
+    dtypes = {
+        x.dtype
+        for name, x in op.arguments.items()
+        if isinstance(x, View) and name not in ("mask", "condition")
+    }
     if not op.writes or dtypes == {result.dtype}:
         return result.dtype
-    is_binary = op.name in ("add", "sub", "mul", "div") and op.common and op.common.is_floating_point
+    is_binary = (
+        op.name in ("add", "sub", "mul", "div") and op.common and op.common.is_floating_point
+    )
     return op.common if is_binary else None
 
 
@@ -182,8 +248,14 @@ def _select(op: Op, result: View) -> Choose | None:
     if name in _COPIES:
         source = arguments[_COPIES[name]]
         # A float that does not fit an integer gives whatever the compiler made of it.
-        truncates = isinstance(source, View) and source.dtype.is_floating_point and not result.dtype.is_floating_point
-        return None if truncates and result.dtype != torch.bool else Choose([], source, result.dtype)
+        truncates = (
+            isinstance(source, View)
+            and source.dtype.is_floating_point
+            and not result.dtype.is_floating_point
+        )
+        return (
+            None if truncates and result.dtype != torch.bool else Choose([], source, result.dtype)
+        )
     if (common := _common(op, result)) is None:
         return None
 
@@ -192,9 +264,13 @@ def _select(op: Op, result: View) -> Choose | None:
 
     x = arguments.get("self")
     if name == "where":
-        return Choose([(test("{c}", torch.bool, c=arguments["condition"]), x)], arguments["other"], common)
+        return Choose(
+            [(test("{c}", torch.bool, c=arguments["condition"]), x)], arguments["other"], common
+        )
     if name == "masked_fill" and _is_number(arguments["value"]):
-        return Choose([(test("{c}", torch.bool, c=arguments["mask"]), arguments["value"])], x, common)
+        return Choose(
+            [(test("{c}", torch.bool, c=arguments["mask"]), arguments["value"])], x, common
+        )
     if name == "threshold_backward":
         is_off = test("{x} <= {limit}", x=x, limit=Rounded(arguments["threshold"]))
         return Choose([(is_off, 0)], arguments["grad_output"], common)
@@ -204,7 +280,9 @@ def _select(op: Op, result: View) -> Choose | None:
     # With tensors for bounds, a NaN is passed on as it is.
     low = arguments.get("other" if name == "maximum" else "min")
     high = arguments.get("other" if name == "minimum" else "max")
-    if name in ("maximum", "minimum", "clamp", "clamp_min", "clamp_max") and (isinstance(low, View) or isinstance(high, View)):
+    if name in ("maximum", "minimum", "clamp", "clamp_min", "clamp_max") and (
+        isinstance(low, View) or isinstance(high, View)
+    ):
         text = "{x}" if low is None else "greater({x}, {low})"
         text = text if high is None else f"lesser({text}, {{high}})"
         operands = {key: view for key, view in {"x": x, "low": low, "high": high}.items() if view}
@@ -235,7 +313,11 @@ def _compute(op: Op, result: View) -> Compute | None:
         a, b = ("{other}", "{self}") if name == "rsub" else ("{self}", "{other}")
         signed = "{}" if name == "add" else "Neg()({})"
         is_plain = arguments["alpha"] == 1
-        text = f"sum({a}, {signed.format(b)})" if is_plain else f"scaled_sum({a}, {signed.format('{alpha}')}, {b})"
+        text = (
+            f"sum({a}, {signed.format(b)})"
+            if is_plain
+            else f"scaled_sum({a}, {signed.format('{alpha}')}, {b})"
+        )
     elif name in ("clamp", "clamp_min", "clamp_max"):
         low, high = arguments.get("min"), arguments.get("max")
         if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
@@ -245,7 +327,11 @@ def _compute(op: Op, result: View) -> Compute | None:
     elif not text and common.is_floating_point:
         if name.startswith("gelu"):
             kind = "GeluTanh" if arguments["approximate"] == "tanh" else "Gelu"
-            text = f"{kind}()({{self}})" if name == "gelu" else f"{kind}Backward()({{grad_output}}, {{self}})"
+            text = (
+                f"{kind}()({{self}})"
+                if name == "gelu"
+                else f"{kind}Backward()({{grad_output}}, {{self}})"
+            )
         elif name == "pow":
             text = _power(arguments, common)
         else:
@@ -288,7 +374,9 @@ def _join(op: Op, result: View) -> Join | None:
         parts = [(start, 0), (1, with_dim(arguments["grad_output"], dim)), (length - start - 1, 0)]
     else:
         grad = arguments["grad_output"]
-        start, _, step = slice(arguments["start"], arguments["end"], arguments["step"]).indices(length)
+        start, _, step = slice(arguments["start"], arguments["end"], arguments["step"]).indices(
+            length
+        )
         if step == 1:
             parts = [(start, 0), (grad.sizes[dim], grad), (length - start - grad.sizes[dim], 0)]
         elif step == 2 and start < 2 and length == 2 * grad.sizes[dim]:
@@ -296,4 +384,6 @@ def _join(op: Op, result: View) -> Join | None:
             parts = [(start, 0), (1, with_dim(grad, dim)), (1 - start, 0)]
         else:
             return None
-    return Join(result, dim, [part for part in parts if part[0]]) if len(parts) <= _MAX_PARTS else None
+    return (
+        Join(result, dim, [part for part in parts if part[0]]) if len(parts) <= _MAX_PARTS else None
+    )

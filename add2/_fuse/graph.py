@@ -52,7 +52,9 @@ class Op:
         return (x for x in leaves(read) if isinstance(x, View))
 
     def mapped(self, function: Callable[[Any], Any]) -> "Op":
-        return replace(self, arguments=mapped(function, self.arguments), results=mapped(function, self.results))
+        return replace(
+            self, arguments=mapped(function, self.arguments), results=mapped(function, self.results)
+        )
 
 
 def _is_view(function: Any) -> bool:
@@ -65,7 +67,9 @@ class Logger(TorchDispatchMode):
     `admit` is called with each operator first, and may raise.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], admit: Callable[[Any], None] | None = None) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], admit: Callable[[Any], None] | None = None
+    ) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self._admit = admit
@@ -83,13 +87,17 @@ class Logger(TorchDispatchMode):
         memory, base = self._memories.setdefault(StorageWeakRef(tensor.untyped_storage()), first)
         return View(memory, start - base, tensor.dtype, tuple(tensor.shape), tensor.stride())
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if _is_view(function):
             return function(*args, **kwargs or {})
         if self._admit:
             self._admit(function)
         schema = function._schema
-        given = {x.name: value for x, value in zip(schema.arguments, args, strict=False)} | (kwargs or {})
+        given = {x.name: value for x, value in zip(schema.arguments, args, strict=False)} | (
+            kwargs or {}
+        )
         arguments = {x.name: given.get(x.name, x.default_value) for x in schema.arguments}
         views = mapped(lambda x: self.view_of(x) if isinstance(x, Tensor) else x, arguments)
         result = function(*args, **kwargs or {})

@@ -52,7 +52,9 @@ class TooLarge(Exception):
 
 
 class _Inliner:
-    def __init__(self, makers: Mapping[int, tuple[Op, Formula | None]], ready: Container[int]) -> None:
+    def __init__(
+        self, makers: Mapping[int, tuple[Op, Formula | None]], ready: Container[int]
+    ) -> None:
         self._makers, self._ready = makers, ready
         self._values: dict[View, Value] = {}
         self.source = Source()
@@ -60,7 +62,9 @@ class _Inliner:
 
     def value(self, view: View) -> Value:
         if view not in self._values:
-            self._values[view] = self.source.load(view) if view.memory in self._ready else self._inline(view)
+            self._values[view] = (
+                self.source.load(view) if view.memory in self._ready else self._inline(view)
+            )
         return self._values[view]
 
     def _inline(self, view: View) -> Value:
@@ -94,7 +98,9 @@ class _Inliner:
             value = self.value(walk.through(operand))
         elif isinstance(operand, Compute):
             names = {
-                name: self._evaluate(x, walk, operand.common).wide if isinstance(x, View) else source.number(x, operand.common)
+                name: self._evaluate(x, walk, operand.common).wide
+                if isinstance(x, View)
+                else source.number(x, operand.common)
                 for name, x in operand.operands.items()
             }
             result = torch.bool if operand.gives_bool else operand.common
@@ -110,7 +116,10 @@ class _Inliner:
 
 
 def kernels_for(
-    roots: list[Root], makers: Mapping[int, tuple[Op, Formula | None]], ready: Container[int], device: torch.device
+    roots: list[Root],
+    makers: Mapping[int, tuple[Op, Formula | None]],
+    ready: Container[int],
+    device: torch.device,
 ) -> list[Kernel]:
     """One for each shape. A `cat` is cut at its joints first, so equal parts share a kernel."""
     pending: dict[tuple[int, ...], list[Root]] = {}
@@ -118,7 +127,9 @@ def kernels_for(
 
     def enqueue(more: list[Root]) -> None:
         for to, of in more:
-            pending.setdefault(to.sizes, []).append((to.broadcast_to(to.sizes), of.broadcast_to(to.sizes)))
+            pending.setdefault(to.sizes, []).append(
+                (to.broadcast_to(to.sizes), of.broadcast_to(to.sizes))
+            )
 
     def build(group: list[Root]) -> list[Kernel]:
         inliner = _Inliner(makers, ready)
@@ -128,13 +139,23 @@ def kernels_for(
         if not inputs:  # A functor has at least one.
             inliner.source.load(outputs[0])
             text, outputs, inputs = inliner.source.finish()
-        if len(outputs) + len(inputs) > C.max_operands or len(inliner.source.numbers) > C.max_numbers:
+        if (
+            len(outputs) + len(inputs) > C.max_operands
+            or len(inliner.source.numbers) > C.max_numbers
+        ):
             if len(group) == 1:
                 raise TooLarge
             return build(group[: len(group) // 2]) + build(group[len(group) // 2 :])
         program = program_of(text)
         operands = [(x.memory, x.offset, x.dtype, x.strides) for x in (*outputs, *inputs)]
-        launch = C.Launch(program.compiled, device, outputs[0].sizes, len(outputs), operands, inliner.source.numbers)
+        launch = C.Launch(
+            program.compiled,
+            device,
+            outputs[0].sizes,
+            len(outputs),
+            operands,
+            inliner.source.numbers,
+        )
         return [Kernel(program, launch, outputs, inputs, list(inliner.ops))]
 
     enqueue(roots)
@@ -146,8 +167,18 @@ def kernels_for(
                 inliner.value(of)
             settled.setdefault(sizes, []).extend(group)
         except Unflatten as cut:
-            enqueue([(to.unflattened(cut.dim, cut.inner), of.unflattened(cut.dim, cut.inner)) for to, of in group])
+            enqueue(
+                [
+                    (to.unflattened(cut.dim, cut.inner), of.unflattened(cut.dim, cut.inner))
+                    for to, of in group
+                ]
+            )
         except Split as cut:
             for start, stop in ((0, cut.at), (cut.at, sizes[cut.dim])):
-                enqueue([(to.sliced(cut.dim, start, stop), of.sliced(cut.dim, start, stop)) for to, of in group])
+                enqueue(
+                    [
+                        (to.sliced(cut.dim, start, stop), of.sliced(cut.dim, start, stop))
+                        for to, of in group
+                    ]
+                )
     return [kernel for group in settled.values() for kernel in build(group)]

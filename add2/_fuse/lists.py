@@ -43,7 +43,9 @@ class _Batch:
         result, schedule, self._numbers, _, memories = rehearsal
         self._execution = schedule.details.execution
         lists = list(rows.lists.values())
-        self._columns = dict(zip(memories, ([items[i] for i in indices] for items in lists), strict=False))
+        self._columns = dict(
+            zip(memories, ([items[i] for i in indices] for items in lists), strict=False)
+        )
         self._model = lists[0]
         self._template, self._returned = result, memories[len(lists) :]
 
@@ -55,14 +57,22 @@ class _Batch:
             and -1 not in self._returned
             and all(isinstance(x, Tensor) or x is None for x in leaves(result))
             and all(
-                x.memory in memories and x.sizes == first.shape and x.is_dense and x.strides == kernels[0].outputs[0].strides
+                x.memory in memories
+                and x.sizes == first.shape
+                and x.is_dense
+                and x.strides == kernels[0].outputs[0].strides
                 for x in (*kernels[0].outputs, *kernels[0].inputs)
             )
         )
 
     def tensors(self, written: bool) -> list[Tensor]:
         outputs = {x.memory for x in self._execution.kernels[0].outputs}
-        return [x for memory, column in self._columns.items() if (memory in outputs) == written for x in column]
+        return [
+            x
+            for memory, column in self._columns.items()
+            if (memory in outputs) == written
+            for x in column
+        ]
 
     def run(self, call: Callable[[int], Any], results: list[Any]) -> None:
         done = 0
@@ -73,11 +83,17 @@ class _Batch:
         if not rest:
             return
         columns = {memory: column[done:] for memory, column in self._columns.items()}
-        for memory, tensor in zip(self._returned, (x for x in leaves(self._template) if x is not None), strict=True):
+        for memory, tensor in zip(
+            self._returned, (x for x in leaves(self._template) if x is not None), strict=True
+        ):
             if memory not in columns:
-                columns[memory] = [torch.empty_like(self._model[i], dtype=tensor.dtype) for i in rest]
+                columns[memory] = [
+                    torch.empty_like(self._model[i], dtype=tensor.dtype) for i in rest
+                ]
         (kernel,) = self._execution.kernels
-        kernel.launch.run_batch([columns[x.memory] for x in (*kernel.outputs, *kernel.inputs)], self._numbers)
+        kernel.launch.run_batch(
+            [columns[x.memory] for x in (*kernel.outputs, *kernel.inputs)], self._numbers
+        )
         for position, row in enumerate(rest if self._template is not None else ()):
             own = (columns[memory][position] for memory in self._returned)
             results[row] = mapped(lambda x, own=own: x if x is None else next(own), self._template)  # type: ignore[misc]
@@ -87,7 +103,9 @@ def foreach(function: Callable[..., Any], rows: Rows) -> list[Any]:
     lists = list(rows.lists.values())
 
     def watched(row: int, result: Any) -> list[Tensor]:
-        return [x for x in (*(items[row] for items in lists), *leaves(result)) if isinstance(x, Tensor)]
+        return [
+            x for x in (*(items[row] for items in lists), *leaves(result)) if isinstance(x, Tensor)
+        ]
 
     def rehearse(row: int) -> tuple[Any, ...] | None:
         try:
@@ -122,7 +140,9 @@ def foreach(function: Callable[..., Any], rows: Rows) -> list[Any]:
     alone = sorted(set(range(rows.length)).difference(*(batch.indices for batch in batches)))
     written = [x for batch in batches for x in batch.tensors(written=True)]
     written += [items[row] for row in alone for items in lists if isinstance(items[row], Tensor)]
-    if batches and not C.fuse_are_apart(written, [x for batch in batches for x in batch.tensors(written=False)]):
+    if batches and not C.fuse_are_apart(
+        written, [x for batch in batches for x in batch.tensors(written=False)]
+    ):
         batches, alone = [], list(range(rows.length))
 
     results: list[Any] = [None] * rows.length

@@ -20,7 +20,9 @@ class _Tangled(Exception):
 
 def plan(ops: list[Op], wanted: set[int], device: torch.device) -> list[Action]:
     """What makes the `wanted` memories, and every write to one that was there before."""
-    names = itertools.count(1 + max((x.memory for op in ops for x in (*op.inputs, *op.results)), default=0))
+    names = itertools.count(
+        1 + max((x.memory for op in ops for x in (*op.inputs, *op.results)), default=0)
+    )
     return _plan(needed_ops(ops, wanted), wanted, device, names)
 
 
@@ -34,7 +36,9 @@ def needed_ops(ops: list[Op], wanted: set[int]) -> list[Op]:
     return kept[::-1]
 
 
-def _plan(ops: list[Op], wanted: set[int], device: torch.device, names: Iterator[int]) -> list[Action]:
+def _plan(
+    ops: list[Op], wanted: set[int], device: torch.device, names: Iterator[int]
+) -> list[Action]:
     try:
         return _Pass(ops, wanted, device, names).actions
     except (_Tangled, TooLarge):
@@ -48,24 +52,33 @@ def _plan(ops: list[Op], wanted: set[int], device: torch.device, names: Iterator
 class _Pass:
     """Fuses all of `ops` at once, or raises."""
 
-    def __init__(self, ops: list[Op], wanted: set[int], device: torch.device, names: Iterator[int]) -> None:
+    def __init__(
+        self, ops: list[Op], wanted: set[int], device: torch.device, names: Iterator[int]
+    ) -> None:
         self._device, self._names = device, names
         self._makers: dict[int, tuple[Op, Formula | None]] = {}
         self._written: list[Root] = []
         for op in ops:
             self._add(op)
-        self._ready = {x.memory for op, _ in self._makers.values() for x in op.inputs} - self._makers.keys()
+        self._ready = {
+            x.memory for op, _ in self._makers.values() for x in op.inputs
+        } - self._makers.keys()
         self.actions: list[Action] = []
 
         # A result that has been overwritten since goes to its memory with its last value alone.
-        stores = [x for x in self._written if x[0].memory in wanted or x[0].memory not in self._makers]
+        stores = [
+            x for x in self._written if x[0].memory in wanted or x[0].memory not in self._makers
+        ]
         needed = (wanted & self._makers.keys()) - {to.memory for to, _ in stores}
         self._run_in_stages(needed, stores)
         self._check_order([to for to, _ in stores])
 
     def _add(self, op: Op) -> None:
         """A write becomes a new result, which later operators read in its place."""
-        arguments = {name: x if name == "out" else mapped(self._latest, x) for name, x in op.arguments.items()}
+        arguments = {
+            name: x if name == "out" else mapped(self._latest, x)
+            for name, x in op.arguments.items()
+        }
         op = replace(op, arguments=arguments)
         if op.writes:
             target = op.results[0]
@@ -75,8 +88,14 @@ class _Pass:
             self._written = [x for x in self._written if not x[0].is_same(target)]
             if any(to.may_overlap(target) for to, _ in self._written):
                 raise _Tangled
-            strides = target.strides if target.is_dense else torch.empty(target.sizes, device="meta").stride()
-            op = replace(op, results=(View(next(self._names), 0, target.dtype, target.sizes, strides),))
+            strides = (
+                target.strides
+                if target.is_dense
+                else torch.empty(target.sizes, device="meta").stride()
+            )
+            op = replace(
+                op, results=(View(next(self._names), 0, target.dtype, target.sizes, strides),)
+            )
             self._written.append((target, op.results[0]))
         formula = formula_of(op) if op.device == self._device else None
         if op.writes and formula is None:
@@ -136,8 +155,14 @@ class _Pass:
             raise _Tangled
         done: list[View] = []
         for action in self.actions:
-            stored = [x for x in action.outputs if x.memory in memories] if isinstance(action, Kernel) else []
+            stored = (
+                [x for x in action.outputs if x.memory in memories]
+                if isinstance(action, Kernel)
+                else []
+            )
             for view in action.inputs:
-                if any(x.may_overlap(view) for x in done) or any(x.may_overlap(view) and x != view for x in stored):
+                if any(x.may_overlap(view) for x in done) or any(
+                    x.may_overlap(view) and x != view for x in stored
+                ):
                     raise _Tangled
             done += stored

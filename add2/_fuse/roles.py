@@ -37,12 +37,29 @@ _NAMES = {
 }
 _ROLES = dict.fromkeys(formulas.NAMES, Role.POINTWISE)
 _ROLES |= {name: role for role, names in _NAMES.items() for name in names.split()}
-_IN_PLACE_DUNDERS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor", "imod", "ifloordiv", "setitem"}
+_IN_PLACE_DUNDERS = {
+    "iadd",
+    "isub",
+    "imul",
+    "idiv",
+    "itruediv",
+    "ipow",
+    "iand",
+    "ior",
+    "ixor",
+    "imod",
+    "ifloordiv",
+    "setitem",
+}
 
 
 def name_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)  # Of a property's getter.
-    return str(getattr(owner if type(function).__name__ == "method-wrapper" else function, "__name__", function))
+    return str(
+        getattr(
+            owner if type(function).__name__ == "method-wrapper" else function, "__name__", function
+        )
+    )
 
 
 def writes(function: Any) -> bool:

@@ -71,11 +71,15 @@ class Source:
         types = f"using Common = {CPP_TYPES[common]}; using T = Compute<Common>;"
         name = self._line(f"[&] {{ {types} return Compute<{stored}>({text}); }}()")
         if dtype.is_floating_point and dtype.itemsize == 2:
-            return Value(dtype, f"cast<{stored}>({name})", self._line(f"rounded<{stored}>({name})"), name)
+            return Value(
+                dtype, f"cast<{stored}>({name})", self._line(f"rounded<{stored}>({name})"), name
+            )
         return Value(dtype, f"cast<{stored}>({name})", name)
 
     def choose(self, test: Value, then: Value, otherwise: Value) -> Value:
-        return self.from_stored(then.dtype, self._line(f"{test.wide} ? {then.stored} : {otherwise.stored}"))
+        return self.from_stored(
+            then.dtype, self._line(f"{test.wide} ? {then.stored} : {otherwise.stored}")
+        )
 
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype:
@@ -92,20 +96,26 @@ class Source:
             name = inputs[view] = parts[0] + "_both" * (len(parts) - 1)
             for which, part in enumerate(parts if len(parts) == 2 else ()):
                 dtype = next(x.dtype for x, known in self._loads.items() if known == part)
-                unpacking.append(f"const auto {part} = half_of<{CPP_TYPES[dtype]}>({name}, {which});")
+                unpacking.append(
+                    f"const auto {part} = half_of<{CPP_TYPES[dtype]}>({name}, {which});"
+                )
 
         outputs: dict[View, str] = {}
         for view, values in _in_pairs(self._stores).items():
             # Two floats are narrowed in one instruction, if that is left until they are stored.
             names = [x.unrounded if all(y.unrounded for y in values) else x.stored for x in values]
             pair = f"paired<{CPP_TYPES[view.dtype]}, {CPP_TYPES[values[0].dtype]}>"
-            outputs[view] = self._line(f"{pair}({', '.join(names)})" if len(values) == 2 else names[0])
+            outputs[view] = self._line(
+                f"{pair}({', '.join(names)})" if len(values) == 2 else names[0]
+            )
 
         text = _TEMPLATE.format(
             inputs=len(inputs),
             outputs=len(outputs),
             numbers=len(self.numbers),
-            parameters=", ".join(f"{CPP_TYPES[view.dtype]} {name}" for view, name in inputs.items()),
+            parameters=", ".join(
+                f"{CPP_TYPES[view.dtype]} {name}" for view, name in inputs.items()
+            ),
             body="\n".join(f"    {line}" for line in (*unpacking, *self._lines)),
             types=", ".join(f"decltype({name})" for name in outputs.values()),
             results=", ".join(outputs.values()),
@@ -134,8 +144,12 @@ def _in_pairs(operands: dict[View, Any]) -> dict[View, list[Any]]:
         second = replace(view, offset=view.offset + size)
         is_even = view.offset % (2 * size) == 0 and all(step % 2 == 0 for step in view.strides)
         if is_even and size in _TWICE_THE_SIZE and second in operands and 2 in view.strides:
-            both = replace(view, dtype=_TWICE_THE_SIZE[size], strides=tuple(step // 2 for step in view.strides))
+            both = replace(
+                view, dtype=_TWICE_THE_SIZE[size], strides=tuple(step // 2 for step in view.strides)
+            )
             if both not in operands:
                 merged[view] = both, [first, operands[second]]
                 seconds.add(second)
-    return dict(merged.get(view, (view, [x])) for view, x in operands.items() if view not in seconds)
+    return dict(
+        merged.get(view, (view, [x])) for view, x in operands.items() if view not in seconds
+    )

@@ -49,10 +49,18 @@ class Step:
 
     def replay(self, operands: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
         def real(x: Any) -> Any:
-            return operands[x.index] if isinstance(x, Operand) else numbers[x.place] if isinstance(x, Slot) else x
+            return (
+                operands[x.index]
+                if isinstance(x, Operand)
+                else numbers[x.place]
+                if isinstance(x, Slot)
+                else x
+            )
 
         args, kwargs = mapped(real, self.arguments)
-        autocast = torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
+        autocast = torch.autocast(
+            self.device.type, self.autocast, enabled=self.autocast is not None
+        )
         with torch.set_grad_enabled(any(self.differentiable)), autocast:
             return leaves(self.function(*args, **kwargs))
 
@@ -61,7 +69,9 @@ class _Unfusable(Exception):
     pass
 
 
-def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> "C.Step | None":
+def learn(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool
+) -> "C.Step | None":
     """None if the call is to be left to torch. It raises what the call would."""
     tensors: list[Tensor] = []
     markers: dict[int, float] = {}
@@ -74,9 +84,17 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numb
             if abs(x) <= (65504 if isinstance(x, float) else 127):
                 markers[place] = 0.3 + place / 61 if isinstance(x, float) else 101 + place
                 return Slot(place)
-        return mapped(lambda y: tensors.append(y) or Operand(len(tensors) - 1) if isinstance(y, Tensor) else y, x)  # type: ignore[func-returns-value]
+        return mapped(
+            lambda y: (
+                tensors.append(y) or Operand(len(tensors) - 1) if isinstance(y, Tensor) else y
+            ),
+            x,
+        )  # type: ignore[func-returns-value]
 
-    template = tuple(stand_in(x, has_numbers) for x in args), {name: stand_in(x, has_numbers) for name, x in kwargs.items()}
+    template = (
+        tuple(stand_in(x, has_numbers) for x in args),
+        {name: stand_in(x, has_numbers) for name, x in kwargs.items()},
+    )
     device = tensors[0].device
     tracked = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
     if any(tracked) and (roles.writes(function) or kwargs.get("inplace")):
@@ -89,18 +107,27 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numb
             raise RuntimeError("a trial would become part of the graph")
 
     def real(x: Any) -> Any:
-        return scratch[x.index] if isinstance(x, Operand) else markers[x.place] if isinstance(x, Slot) else x
+        return (
+            scratch[x.index]
+            if isinstance(x, Operand)
+            else markers[x.place]
+            if isinstance(x, Slot)
+            else x
+        )
 
     saved: list[int] = []
     with torch._C.DisableTorchFunction():
         scratch = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device, requires_grad=is_tracked)
+            torch.empty_strided(
+                x.shape, x.stride(), dtype=x.dtype, device=device, requires_grad=is_tracked
+            )
             for x, is_tracked in zip(tensors, tracked, strict=True)
         ]
         logger = Logger(scratch, admit)
         trial_args, trial_kwargs = mapped(real, template)
         note_saved = torch.autograd.graph.saved_tensors_hooks(
-            lambda x: saved.append(logger.view_of(x).memory) if x.device == device else None, lambda x: x
+            lambda x: saved.append(logger.view_of(x).memory) if x.device == device else None,
+            lambda x: x,
         )
         try:
             with note_saved, logger:
@@ -116,11 +143,19 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numb
 
     slots = {(type(value), value): Slot(place) for place, value in markers.items()}
     ops = [
-        replace(op, arguments={name: slots.get((type(x), x), x) if isinstance(x, int | float) else x for name, x in op.arguments.items()})
+        replace(
+            op,
+            arguments={
+                name: slots.get((type(x), x), x) if isinstance(x, int | float) else x
+                for name, x in op.arguments.items()
+            },
+        )
         for op in logger.ops
     ]
     found = {x for op in ops for x in op.arguments.values() if isinstance(x, Slot)}
-    if len(found) < len(slots) or not all(op.device == device and formulas.formula_of(op) for op in ops):
+    if len(found) < len(slots) or not all(
+        op.device == device and formulas.formula_of(op) for op in ops
+    ):
         return None
 
     targets = {op.results[0].memory for op in ops if op.results[0].memory < len(tensors)}
@@ -131,10 +166,18 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numb
     elif ops:
         kind = Kind.NEW
         made = {op.results[0].memory: op.results[0].nbytes for op in ops}
-        is_understood = isinstance(result, Tensor) and results[0].is_dense and made.get(results[0].memory) == results[0].nbytes
+        is_understood = (
+            isinstance(result, Tensor)
+            and results[0].is_dense
+            and made.get(results[0].memory) == results[0].nbytes
+        )
     else:
         kind = Kind.VIEW
-        is_understood = bool(results) and not isinstance(result, list) and all(x.memory < len(tensors) for x in results)
+        is_understood = (
+            bool(results)
+            and not isinstance(result, list)
+            and all(x.memory < len(tensors) for x in results)
+        )
     if not is_understood:
         return None
 
@@ -147,4 +190,14 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_numb
         set(saved) if all(x < len(tensors) for x in saved) else set(range(len(tensors))),
     )  # fmt: skip
     new = results[0] if kind is Kind.NEW else logger.inputs[0]
-    return C.Step(kind, next(_ids), step, new.dtype, new.sizes, new.strides, flows and kind is Kind.NEW, target, result is not None)
+    return C.Step(
+        kind,
+        next(_ids),
+        step,
+        new.dtype,
+        new.sizes,
+        new.strides,
+        flows and kind is Kind.NEW,
+        target,
+        result is not None,
+    )

@@ -23,13 +23,19 @@ class Forward:
     schedule: "C.Schedule | None" = None
 
     def run(self, workspace: "C.Workspace", numbers: Sequence[Any]) -> None:
-        if self.execution.run(workspace, numbers) and self.execution.is_launches_alone and self.schedule:
+        if (
+            self.execution.run(workspace, numbers)
+            and self.execution.is_launches_alone
+            and self.schedule
+        ):
             self.schedule.shorten([kernel.launch for kernel in self.execution.kernels])
         if self.execution.is_trusted:
             self.schedule = None  # It holds us, in a cycle that Python cannot see.
 
 
-def schedule(trace: list[int], steps: list["C.Step"], wanted: list[int], is_tangled: bool) -> "C.Schedule":
+def schedule(
+    trace: list[int], steps: list["C.Step"], wanted: list[int], views: list[int], is_tangled: bool
+) -> "C.Schedule":
     values: list[View] = []
     outside: dict[int, View] = {}
     calls: list[Call] = []
@@ -49,7 +55,9 @@ def schedule(trace: list[int], steps: list["C.Step"], wanted: list[int], is_tang
                 memory, offset = placed.pop(value)
                 values[value] = outside[value] = replace(like, memory=memory, offset=offset)
 
-        homes = {i: (values[value].memory, values[value].offset) for i, value in enumerate(operands)}
+        homes = {
+            i: (values[value].memory, values[value].offset) for i, value in enumerate(operands)
+        }
         if step.kind is Kind.NEW:
             homes[step.results[0].memory] = memories, 0
             memories += 1
@@ -57,18 +65,22 @@ def schedule(trace: list[int], steps: list["C.Step"], wanted: list[int], is_tang
             if op.results[0].memory not in homes:
                 homes[op.results[0].memory] = next(private), 0
 
-        def moved(x: Any, homes: dict[int, tuple[int, int]] = homes, first: int = first_number) -> Any:
+        def moved(
+            x: Any, homes: dict[int, tuple[int, int]] = homes, first: int = first_number
+        ) -> Any:
             if isinstance(x, View):
                 return replace(x, memory=homes[x.memory][0], offset=homes[x.memory][1] + x.offset)
             return Slot(first + x.place) if isinstance(x, Slot) else x
 
         ops += [op.mapped(moved) for op in step.ops]
         results = [] if step.kind is Kind.WRITE else [moved(x) for x in step.results]
-        calls.append(Call(step, operands, range(len(values), len(values) + len(results)), first_number))
+        calls.append(
+            Call(step, operands, range(len(values), len(values) + len(results)), first_number)
+        )
         values += results
         first_number += step.numbers
 
     execution = Execution(ops, set(wanted), set(wanted), calls[0].step.device, fuses=not is_tangled)
-    forward = Forward(execution, Gradients(calls, outside))
+    forward = Forward(execution, Gradients(calls, outside, views))
     forward.schedule = made = C.Schedule(forward, forward.gradients.uses, forward.gradients.saved)
     return made

@@ -136,7 +136,13 @@ class Walk:
         for i, (d, step) in self._moves.items():
             strides[i] = step * steps[d]
         skipped = sum(map(int.__mul__, self.start, steps)) * operand.dtype.itemsize
-        return View(operand.memory, operand.offset + skipped, operand.dtype, self._view.sizes, tuple(strides))
+        return View(
+            operand.memory,
+            operand.offset + skipped,
+            operand.dtype,
+            self._view.sizes,
+            tuple(strides),
+        )
 
     def _longest_stride(self, d: int) -> tuple[int, int]:
         moves = ((i, step) for i, (along, step) in self._moves.items() if along == d)

@@ -21,4 +21,6 @@ extension = (cpp_extension.CUDAExtension if gpu else cpp_extension.CppExtension)
     extra_compile_args={"cxx": flags, "nvcc": []},
 )
 
-setup(name="distance", ext_modules=[extension], cmdclass={"build_ext": cpp_extension.BuildExtension})
+setup(
+    name="distance", ext_modules=[extension], cmdclass={"build_ext": cpp_extension.BuildExtension}
+)

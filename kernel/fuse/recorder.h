@@ -44,6 +44,10 @@ class Recorder {
     at::impl::PythonTorchFunctionTLS::pop_stack();
     if (!rehearses_) run_tape();  // After an error too: eager would have made the writes before it.
     if (error) throw *error;
+    if (!finished_.empty()) {
+      call_.read(function.ptr(), py::make_tuple(result).ptr(), nullptr, false);
+      note_later_uses();
+    }
     return result;
   }
 

@@ -106,8 +106,9 @@ struct Signature {
     const bool is_ordinary =
         number->isFloatingPoint() ? size <= 65504 : !number->isBoolean() && size <= 127;
     if (is_value && !number->isBoolean()) {
- numbers.push_back(number->isFloatingPoint() ? Number(number->toDouble()) : Number(number->toLong()));
-}
+      numbers.push_back(number->isFloatingPoint() ? Number(number->toDouble())
+                                                  : Number(number->toLong()));
+    }
     words.push_back(is_value && is_ordinary);
     if (!words.back())
       words.push_back(number->isFloatingPoint() ? bit_cast<int64_t>(number->toDouble())

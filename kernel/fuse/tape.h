@@ -64,7 +64,7 @@ class Tape {
 
   // The results of the step that was recorded last.
   void add_view(const Tensor& view) {
-    values_.push_back({Weak(view.getIntrusivePtr()), memory_of(view)});
+    values_.push_back({Weak(view.getIntrusivePtr()), memory_of(view), {}, /*is_view=*/true});
   }
 
   Tensor add_promise(const Step& step) {
@@ -100,13 +100,15 @@ class Tape {
     return memories;
   }
 
-  py::object schedule(const Words& wanted) const {
+  // `views` are the values, besides promises, that are outputs of the node.
+  py::object schedule(const Words& wanted, const Words& views = {}) const {
     const bool is_tangled = has_writes_ && storages_overlap();
     Words key = trace_;
     key.push_back(is_tangled ? -3 : -2);
     key.insert(key.end(), wanted.begin(), wanted.end());
+    for (const int64_t value : views) key.push_back(-4 - value);
     return known_schedules.find(
-        key, [&] { return planner_.attr("schedule")(trace_, steps_, wanted, is_tangled); });
+        key, [&] { return planner_.attr("schedule")(trace_, steps_, wanted, views, is_tangled); });
   }
 
   // Computes these tensors alone. Steps that read them will compute them again, which costs less
@@ -137,7 +139,7 @@ class Tape {
   Finished finish(py::handle log) {
     const Words wanted = alive();
     if (wanted.empty() && !has_writes_) return {};
-    const py::object planned = schedule(wanted);
+    const py::object planned = schedule(wanted, node_ ? adopt_views() : Words());
     run(planned, wanted, log);
     if (!node_) return {};
 
@@ -171,10 +173,11 @@ class Tape {
     Weak tensor;
     int memory;
     Tensor outside = {};  // If no step made it.
+    bool is_view = false;
   };
 
   int64_t value_of(const Tensor& tensor) {
-    for (size_t i = values_.size(); i-- > 0;) {
+    for (size_t i = 0; i < values_.size(); ++i) {
       if (values_[i].tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl()) return i;
     }
     int memory = memory_of(tensor);
@@ -186,6 +189,27 @@ class Tape {
     trace_.insert(trace_.end(), {-1, memory, workspace_.memories[memory].offset_of(tensor)});
     values_.push_back({Weak(tensor.getIntrusivePtr()), memory, tensor});
     return values_.size() - 1;
+  }
+
+  // A view that is still held will get gradients from elsewhere. By way of our node they meet the
+  // tape's own in eager's order.
+  Words adopt_views() const {
+    Words adopted;
+    for (size_t i = 0; i < values_.size(); ++i) {
+      auto held = values_[i].tensor.lock();
+      if (!values_[i].is_view || !held) continue;
+      const Tensor view(std::move(held));
+      // A call such as `x.to(x.dtype)` returns a tensor that we know already.
+      const auto is_it = [&](const Value& earlier) {
+        return earlier.tensor._unsafe_get_target() == view.unsafeGetTensorImpl();
+      };
+      if (!view.requires_grad() || !view.grad_fn() ||
+          std::any_of(values_.begin(), values_.begin() + i, is_it))
+        continue;
+      torch::autograd::set_history(view, node_);
+      adopted.push_back(i);
+    }
+    return adopted;
   }
 
   // As two tensors that were made from one array do.

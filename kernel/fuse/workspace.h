@@ -124,8 +124,9 @@ class Launch {
     Scalar state[kMaxNumbers];
     for (size_t i = 0; i < numbers_.size(); ++i) {
       const auto& [place, constant, inverts] = numbers_[i];
-      state[i] = std::visit([inverts = inverts](auto x) { return inverts ? Scalar(1.0 / x) : Scalar(x); },
-                            place < 0 ? constant : given.at(place));
+      state[i] =
+          std::visit([inverts = inverts](auto x) { return inverts ? Scalar(1.0 / x) : Scalar(x); },
+                     place < 0 ? constant : given.at(place));
     }
     kernels_.launch(plan, state, device_);
   }

@@ -15,7 +15,7 @@ using namespace add2;
 // Stands for the operators with many operands, of which some have types of their own.
 struct Fanout : Functor<3, 2> {
   template <class T>
-  static constexpr bool kSupports = std::is_same_v<Compute<T>, float> && !std::is_same_v<T, Half>;
+  static constexpr bool kSupports = kind_of<T> == Kind::Floating && !std::is_same_v<T, Half>;
 
   template <class T>
   ADD2_FN Tuple<T, bool> operator()(T a, T b, bool c) const {
@@ -41,7 +41,8 @@ struct BuiltFor<SweptAdd>
             Mixed<routes(Route::Batched), float, BFloat16, BFloat16, float>> {};
 
 template <>
-struct BuiltFor<Fanout> : Ahead<Uniform<kLayoutRoutes, BFloat16>, Untyped<float>> {};
+struct BuiltFor<Fanout> : Ahead<Uniform<kLayoutRoutes, BFloat16>,
+                                Uniform<routes(Route::Offset), double>, Untyped<float, double>> {};
 
 }  // namespace add2::cuda
 
@@ -186,7 +187,9 @@ int main(int, char** argv) {
         {DType::Int8, DType::BFloat16, DType::BFloat16, DType::Float32, DType::Complex128});
     const SweptAdd add{{{}, Scalar(random.pick({1, -3}))}};
     const bool fans_out = common == DType::BFloat16 && random.chance(2);
-    if (!(fans_out ? agrees(Fanout{}, common, random) : agrees(add, common, random))) return 1;
+    if (!(fans_out ? agrees(Fanout{}, random.pick({common, DType::Float64}), random)
+                   : agrees(add, common, random)))
+      return 1;
     if (left % 20 == 0 &&
         !(batch_agrees<int8_t, int8_t>(add, random) && batch_agrees<float, BFloat16>(add, random) &&
           batch_agrees<BFloat16, float>(add, random)))

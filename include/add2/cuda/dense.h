@@ -61,7 +61,20 @@ inline void start_offset(const Plan& plan, Operands operands, Launcher& launcher
 // In as few launches as hold it. Calls of more than `max_elements` are cut up.
 inline void start_batch(const Plan& plan, int64_t max_elements, Launcher& launcher) {
   const int width = operands_of(plan).width(), n = plan.operands;
-  BatchedArguments<kMaxBatchAddresses> table;
+  const std::vector<char*>& all = plan.batch->data;
+  BatchedArguments<kMaxOperands> table;
+  table.columns = 0;
+  for (int k = 0; k < n; ++k) {
+    const auto repeats = [&](int j) {
+      bool same = plan.operand[j].dtype == plan.operand[k].dtype;
+      for (size_t row = 0; same && row < all.size(); row += n) same = all[row + j] == all[row + k];
+      return same;
+    };
+    int first = 0;
+    while (first < k && !repeats(first)) ++first;
+    table.column[k] = first < k ? table.column[first] : table.columns++;
+  }
+  const uint32_t capacity = std::min<int>(kMaxBatchCalls, kMaxBatchAddresses / table.columns);
   int64_t blocks = table.calls = 0;
   const auto flush = [&] {
     if (blocks > 0) launcher.start({Route::Batched, &table, blocks, batched_shape().threads});
@@ -70,10 +83,10 @@ inline void start_batch(const Plan& plan, int64_t max_elements, Launcher& launch
   for (size_t call = 0; call < plan.batch->numel.size(); ++call) {
     const int64_t whole = plan.batch->numel[call];
     for (int64_t done = 0; done < whole; done += max_elements) {
-      if (int(table.calls) == batch_capacity(n)) flush();
-      char** data = table.data + table.calls * n;
+      if (table.calls == capacity) flush();
+      char** data = table.data + table.calls * table.columns;
       for (int k = 0; k < n; ++k) {
-        data[k] = plan.batch->data[call * n + k] + done * size_of(plan.operand[k].dtype);
+        data[table.column[k]] = all[call * n + k] + done * size_of(plan.operand[k].dtype);
       }
       const int64_t numel = std::min(whole - done, max_elements);
       table.first_block[table.calls] = blocks;

@@ -74,7 +74,7 @@ class Driver : public Router {
     config.hStream = stream_.handle;
     config.attrs = &early;
     config.numAttrs = kernel.waits;
-    const void* arguments[] = {launch.arguments, op_, &numbers_, &backwards_};
+    const void* arguments[] = {&backwards_, launch.arguments, op_, &numbers_};
     const auto attempt = [&] {
       return ADD2_DRIVER(cuLaunchKernelEx)(&config, static_cast<CUfunction>(kernel.function),
                                            const_cast<void**>(arguments), nullptr);

@@ -6,26 +6,25 @@
 
 namespace add2::cuda {
 
-constexpr int kMaxBatchCalls = 160, kMaxBatchAddresses = 1280;
-
-ADD2_FN constexpr int batch_capacity(int operands) {
-  return clamped(kMaxBatchAddresses / operands, 1, kMaxBatchCalls);
-}
+// These keep a kernel's arguments within 4 KB. Past that, a launch takes some 40 us of the host's
+// time.
+constexpr int kMaxBatchCalls = 160, kMaxBatchAddresses = 320;
 
 // A call's blocks start this many elements before its first, which aligns the output's packs.
 ADD2_FN int batch_skew(const char* output, int size, int width) {
   return reinterpret_cast<uintptr_t>(output) / size % width;
 }
 
-template <int Addresses>
+template <int N>
 struct BatchedArguments {
-  uint32_t calls;
+  uint32_t calls, columns;
   uint32_t first_block[kMaxBatchCalls], numel[kMaxBatchCalls];
-  char* data[Addresses];  // As in a Batch.
+  char* data[kMaxBatchAddresses];  // A row for each call.
+  uint8_t column[N];  // An operand that is updated in place has one for both its roles.
 };
 
 template <class Sig>
-struct Batched : BatchedArguments<batch_capacity(Sig::kOperands) * Sig::kOperands> {
+struct Batched : BatchedArguments<Sig::kOperands> {
   using Signature = Sig;
   static constexpr int kThreads = batched_shape().threads, kPacks = batched_shape().steps;
   static constexpr int kWidth = Sig::kWidth, kBlockElements = kThreads * kPacks * kWidth;
@@ -38,7 +37,8 @@ struct Batched : BatchedArguments<batch_capacity(Sig::kOperands) * Sig::kOperand
       (this->first_block[middle] <= block ? call : past) = middle;
     }
     char* data[Sig::kOperands];
-    static_for<0, Sig::kOperands>([&](auto k) { data[k] = this->data[call * Sig::kOperands + k]; });
+    static_for<0, Sig::kOperands>(
+        [&](auto k) { data[k] = this->data[call * this->columns + this->column[k]]; });
     const int32_t numel = this->numel[call];
     const int32_t start = (block - this->first_block[call]) * kBlockElements -
                           batch_skew(data[0], sizeof(typename Sig::template Stored<0>), kWidth);

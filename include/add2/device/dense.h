@@ -12,15 +12,14 @@ template <int Width, int Packs = 1, int Threads = 0, class Sig, class Load>
 ADD2_FN void process_dense(const Arithmetic<Sig>& arithmetic, char* const* data, uint32_t first,
                            uint32_t end, const Load& load) {
   Array<Pack, Sig::kInputs> inputs[Packs] = {};
-  static_for<Sig::kOutputs, Sig::kOperands>([&](auto k) {
-    if (arithmetic.is_number(k)) return;
-    ADD2_UNROLL
-    for (int p = 0; p < Packs; ++p) {
-      inputs[p][k - Sig::kOutputs] =
-          load(Packed<typename Sig::template Stored<k.value>, Width>{}, data[k],
-               at_most(first + p * Threads * Width, end - Width));
-    }
-  });
+  ADD2_UNROLL
+  for (int p = 0; p < Packs; ++p) {
+    const uint32_t at = at_most(first + p * Threads * Width, end - Width);
+    static_for<Sig::kOutputs, Sig::kOperands>([&](auto k) {
+      using Memory = Packed<typename Sig::template Stored<k.value>, Width>;
+      if (!arithmetic.is_number(k)) inputs[p][k - Sig::kOutputs] = load(Memory{}, data[k], at);
+    });
+  }
   ADD2_UNROLL
   for (int p = 0; p < Packs; ++p) {
     const auto outputs = arithmetic.template apply<Width>(inputs[p]);

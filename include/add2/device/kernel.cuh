@@ -14,8 +14,8 @@ namespace add2::cuda {
 
 template <class Body, class Sig = typename Body::Signature>
 __global__ void __launch_bounds__(Body::kThreads)
-    kernel(ADD2_ARGUMENT Body body, ADD2_ARGUMENT typename Sig::Op op,
-           ADD2_ARGUMENT typename Arithmetic<Sig>::OwnNumbers numbers, bool backwards) {
+    kernel(bool backwards, ADD2_ARGUMENT Body body, ADD2_ARGUMENT typename Sig::Op op,
+           ADD2_ARGUMENT typename Arithmetic<Sig>::OwnNumbers numbers) {
   const Arithmetic<Sig> arithmetic{op, numbers};
   const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 #if __CUDA_ARCH__ >= 900

@@ -41,7 +41,7 @@ struct Narrow : NarrowArguments<Sig::kOperands> {
 
   struct State {
     uint32_t block, thread;
-    Array<Pack, Sig::kInputs> inputs[kPacks] = {};
+    Array<Pack, Sig::kInputs> inputs[kPacks];
   };
 
   ADD2_FN void load(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread,

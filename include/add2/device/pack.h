@@ -71,6 +71,7 @@ struct Packed {
     const char* address = base + int64_t{offset} * kStep;
     const uint32_t excess = reinterpret_cast<uintptr_t>(address) % kBytes;
     const Pack low = load(address - excess, 0), high = load(address - excess, N);
+    if constexpr (kBytes < 4) return {{(low.word[0] | high.word[0] << 8 * kBytes) >> 8 * excess}};
     uint32_t both[2 * kWords];
     ADD2_UNROLL
     for (int w = 0; w < kWords; ++w) both[w] = low.word[w], both[kWords + w] = high.word[w];

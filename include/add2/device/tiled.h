@@ -58,7 +58,7 @@ struct Tiled : TiledArguments<Sig::kOperands> {
   struct State {
     Share by_x;
     uint32_t rest;
-    Array<Pack, Sig::kInputs> inputs[kPacks] = {};
+    Array<Pack, Sig::kInputs> inputs[kPacks];
   };
 
   ADD2_FN void load(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread,

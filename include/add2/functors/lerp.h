@@ -19,7 +19,7 @@ struct Lerp : Functor<2> {
     const T w = weight.as<T>();
 #endif
     const bool near_start = std::abs(w) < T(0.5);
-    return std::fma(near_start ? w : w - 1, end - start, near_start ? start : end);
+    return std::fma(near_start ? w : -(1 - w), end - start, near_start ? start : end);
   }
 };
 

@@ -1,5 +1,5 @@
-// What the programs of add2.fuse are written in: the built-in functors, and the smaller operators of
-// torch as its CUDA kernels round them.
+// What the programs of add2.fuse are written in: the built-in functors, and the smaller operators
+// of torch as its CUDA kernels round them.
 #pragma once
 
 #include "add2/functors/activations.h"
