@@ -1,4 +1,4 @@
-"""Eager torch's exact bits at the memory limit: for one call, a whole model, or your own function."""
+"""Eager torch's exact bits at the memory limit: for a call, a model, or your own function."""
 
 import pkgutil
 

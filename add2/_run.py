@@ -19,7 +19,7 @@ def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "python -m add2 run",
         usage="%(prog)s [--verify] [--exclude NAMES] (script.py | -m module) [ARGS ...]",
-        description="Runs a program with add2 enabled on GPUs and the CPU, and prints add2.stats().",
+        description="Runs a program with add2 enabled on every device, and prints add2.stats().",
     )
     parser.add_argument("--verify", action="store_true", help="check every call against torch")
     parser.add_argument(

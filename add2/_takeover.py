@@ -78,7 +78,7 @@ def _switch(kind: str, setting: _Setting | None) -> None:
             _settings[kind] = setting
     if overridden:
         warnings.warn(
-            f"add2 leaves {', '.join(overridden)} on {kind} alone: another library has overridden it",
+            f"add2 leaves {', '.join(overridden)} on {kind} alone: another library overrides it",
             stacklevel=3,
         )
 

@@ -113,7 +113,7 @@ print(time.perf_counter() - started[0])
 
 
 def first_use(script: str, device: str) -> dict[str, float]:
-    """The time from `start()` on in a new process: from an empty cache, then from what that left."""
+    """The time from `start()` on in a new process: from an empty cache, then from its result."""
     with tempfile.TemporaryDirectory() as cache:
         variables = {**os.environ, "ADD2_CACHE_DIR": cache}
         if device == "cuda":

@@ -16,32 +16,42 @@ import fuzz
 import support
 
 # In these, a to c are tensors, m is a mask and n a number.
-EXACT = """a + b; a - b; a * b; a / b; a * n; a + n; n - a; a / n; n / a; -a; a.abs(); a ** 2; a.sign()
-    a.floor(); a.round(); a > b; a <= n; a != b; m & (a < b); ~m; m.logical_or(a); torch.where(m, a, b)
-    torch.where(a > 0, b, n); a.masked_fill(m, n); a.float(); a.bfloat16(); a.half(); a.to(b.dtype)
-    a.contiguous(); a.clone(); a.isnan(); a * m"""
-ROUNDED = """a.add(b, alpha=n); a.sub(b, alpha=n); a.addcmul(b, c); a.addcmul(b, c, value=n)
+EXACT = """
+    a + b; a - b; a * b; a / b; a * n; a + n; n - a; a / n; n / a; -a; a.abs(); a ** 2; a.sign()
+    a.floor(); a.round(); a > b; a <= n; a != b; m & (a < b); ~m; m.logical_or(a)
+    torch.where(m, a, b); torch.where(a > 0, b, n); a.masked_fill(m, n); a.float(); a.bfloat16()
+    a.half(); a.to(b.dtype); a.contiguous(); a.clone(); a.isnan(); a * m
+"""
+ROUNDED = """
+    a.add(b, alpha=n); a.sub(b, alpha=n); a.addcmul(b, c); a.addcmul(b, c, value=n)
     a.addcdiv(b, c, value=n); a.lerp(b, 0.3); a.lerp(b, c); a.clamp(-0.5, n); a.clamp(min=n)
-    a.clamp(b, c); torch.maximum(a, b); torch.minimum(a, b); a ** 3; a ** 0.5; a ** -2; a ** 1.7; a ** b
-    2 ** a; a.exp(); a.exp2(); a.expm1(); a.log(); a.log2(); a.log10(); a.log1p(); a.sqrt(); a.rsqrt()
-    a.sin(); a.cos(); a.tan(); a.asin(); a.acos(); a.atan(); a.sinh(); a.cosh(); a.asinh(); a.acosh()
-    a.atanh(); a.atan2(b); a.erf(); a.erfc(); a.tanh(); a.sigmoid(); a.relu(); F.relu6(a); F.silu(a)
-    F.gelu(a); F.gelu(a, approximate='tanh'); F.mish(a); F.elu(a); F.softplus(a); F.leaky_relu(a, 0.2)
-    F.hardswish(a); F.hardsigmoid(a)"""
-VIEWS = """torch.cat((-a.chunk(2, -1)[1], b.chunk(2, -1)[0]), -1); torch.cat((a[..., 3:], b[..., :3]), -1)
+    a.clamp(b, c); torch.maximum(a, b); torch.minimum(a, b); a ** 3; a ** 0.5; a ** -2; a ** 1.7
+    a ** b; 2 ** a; a.exp(); a.exp2(); a.expm1(); a.log(); a.log2(); a.log10(); a.log1p()
+    a.sqrt(); a.rsqrt(); a.sin(); a.cos(); a.tan(); a.asin(); a.acos(); a.atan(); a.sinh()
+    a.cosh(); a.asinh(); a.acosh(); a.atanh(); a.atan2(b); a.erf(); a.erfc(); a.tanh()
+    a.sigmoid(); a.relu(); F.relu6(a); F.silu(a); F.gelu(a); F.gelu(a, approximate='tanh')
+    F.mish(a); F.elu(a); F.softplus(a); F.leaky_relu(a, 0.2); F.hardswish(a); F.hardsigmoid(a)
+"""
+VIEWS = """
+    torch.cat((-a.chunk(2, -1)[1], b.chunk(2, -1)[0]), -1)
+    torch.cat((a[..., 3:], b[..., :3]), -1)
     torch.stack((a[..., 1::2], -b[..., ::2]), -1).flatten(-2); torch.cat((a, b))[1:-1][: len(a)]
-    a[..., :1]; a[0]; a.mT.mT; (a * 2).mT.contiguous().mT; a.reshape(-1).view(a.shape); a.unbind()[-1]
-    torch.stack((a, b))[1]; a.expand_as(b); a.detach()"""
+    a[..., :1]; a[0]; a.mT.mT; (a * 2).mT.contiguous().mT; a.reshape(-1).view(a.shape)
+    a.unbind()[-1]; torch.stack((a, b))[1]; a.expand_as(b); a.detach()
+"""
 OTHERS = (
     "a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)"
 )
-WRITES = """a.mul_(n); a.add_(b); a.sub_(b, alpha=n); a.copy_(b); a.mul_(b); a.masked_fill_(m, n); a.neg_()
-    a.lerp_(b, 0.9); a.addcmul_(b, c, value=n); a[..., ::2].mul_(b[..., 1::2]); a[0].add_(b[-1])
-    a.chunk(2, -1)[0].copy_(b.chunk(2, -1)[1]); torch.add(b, c, out=a); a.zero_(); a.clamp_(max=n)"""
+WRITES = """
+    a.mul_(n); a.add_(b); a.sub_(b, alpha=n); a.copy_(b); a.mul_(b); a.masked_fill_(m, n)
+    a.neg_(); a.lerp_(b, 0.9); a.addcmul_(b, c, value=n); a[..., ::2].mul_(b[..., 1::2])
+    a[0].add_(b[-1]); a.chunk(2, -1)[0].copy_(b.chunk(2, -1)[1]); torch.add(b, c, out=a)
+    a.zero_(); a.clamp_(max=n)
+"""
 
 
 def choices(text):
-    return [part.strip() for line in text.splitlines() for part in line.split(";")]
+    return [part.strip() for line in text.splitlines() for part in line.split(";") if line]
 
 
 def draw_program(rng, device, writes):
@@ -50,10 +60,8 @@ def draw_program(rng, device, writes):
     names, lines = ["x0", "x1", "x2"], []
     for i in range(rng.randint(2, 9)):
         a, b, c = (rng.choice(names[-2:] if rng.random() < 0.5 else names) for _ in range(3))
-        step = rng.choice(pool)
-        lines.append(
-            f"(lambda a, b, c, n: {step})({a}, {b}, {c}, {rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])})"
-        )
+        step, number = rng.choice(pool), rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])
+        lines.append(f"(lambda a, b, c, n: {step})({a}, {b}, {c}, {number})")
         lines[-1] = f"v{i} = {lines[-1]}"
         if "_(" not in step and "out=" not in step:
             is_mask = (

@@ -1,4 +1,4 @@
-"""torch's own database of operators and samples, forward and backward, with enable() on against off.
+"""torch's database of operators and samples, forward and backward, with enable() on against off.
 
 The tests run a seeded part. For all of it: python tests/opinfo.py --device cuda [--shard 0 4]
 """

@@ -188,7 +188,12 @@ FIRST_CALLS = """
     for _ in range(2):
         (thread := threading.Thread(target=work)).start()
         thread.join()
-    print(*(int(y[0]) for y in results))
+    with add2.enabled():
+        results.append(x[:1].expand(2048, 1024).int() * x[:1].int())
+    fused = add2.fuse(lambda x: x * x + 1)
+    ours = add2.stats()["mul"].taken and "1 kernel." in fused.explain(x)
+    results += [fused(x), torch.tensor(ours)]
+    print(*(int(y.flatten()[-1]) for y in results))
 """
 
 
@@ -196,7 +201,7 @@ def test_first_calls_in_a_capture_a_new_thread_and_several_ranks_with_no_toolkit
     hidden = {"ADD2_CACHE_DIR": tmp_path, "PATH": "", "CUDA_HOME": tmp_path, "CXX": "none"}
     with ThreadPoolExecutor() as pool:
         outputs = list(pool.map(lambda _: run_python(FIRST_CALLS, **hidden), range(3)))
-    assert outputs == ["13 14 4 14 4\n"] * 3
+    assert outputs == ["13 14 4 14 4 4 5 1\n"] * 3
 
 
 def test_without_nvrtc_there_is_torchs_result_or_a_clear_error(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 
 
 def snippets(page, language):
@@ -19,7 +20,9 @@ def squeezed(code):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name
+    "page",
+    [page for page in (*PAGES, *RELEASED) if snippets(page, "python")],
+    ids=lambda page: page.name,
 )
 def test_python_snippets_run(page):
     code = "\n".join([*snippets(page, "python"), "print('reached the end')"])

@@ -148,8 +148,9 @@ def test_python_written_as_cpp_is_pointed_out(expression, cause):
 
 @pytest.mark.filterwarnings("error")
 def test_ordinary_cpp_is_not():
-    for text in ("x * 1/3", "x / 2 / 3", "1.0/3 + 1/3.f + 1e-3/2 + 4/2", "0 < x && x < 1", "1/(1 + x)",
-                 "x < y ? x < 0 : y < 0", "std::max(x, y) /* a // b, c */", "(x < 0) == (y < 0)"):  # fmt: skip
+    texts = ["x * 1/3", "x / 2 / 3", "1.0/3 + 1/3.f + 1e-3/2 + 4/2", "1/(1 + x)", "0 < x && x < 1"]
+    texts += ["x < y ? x < 0 : y < 0", "std::max(x, y) /* a // b, c */", "(x < 0) == (y < 0)"]
+    for text in texts:
         add2.elementwise(text, inputs=("x", "y"))
 
 

@@ -214,7 +214,7 @@ def test_autograd_features_outside(device):
 
 
 def test_the_function_itself_runs_under_transforms_and_for_subclasses(device):
-    x, y = torch.randn(2, 3, 4, device=device)
+    x, y = (torch.randn(3, 4, device=device) for _ in range(2))
 
     class Model(torch.nn.Module):
         @add2.fuse

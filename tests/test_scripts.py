@@ -96,7 +96,8 @@ def test_two_files_are_a_whole_extension(tmp_path):
     code = """
         import torch
         from torch.utils.cpp_extension import load
-        module = load(name="add2", extra_include_paths=["include"], sources=["kernel/add2.cpp", "kernel/add2_kernel.cu"])
+        module = load(name="add2", extra_include_paths=["include"],
+                      sources=["kernel/add2.cpp", "kernel/add2_kernel.cu"])
         c, a, b = torch.randn(3, 1000, device="cuda" if torch.cuda.is_available() else "cpu")
         module.torch_launch_add2(c, a, b, 1000)
         print(torch.equal(c, a + b))

@@ -19,7 +19,8 @@ WINDOWS = sys.platform == "win32"
 ENGINE_CXX_FLAGS = (
     ["/O2", "/fp:precise", "/bigobj", "/DNOMINMAX"]
     if WINDOWS
-    else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fvisibility=hidden"]
+    else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
+          "-fno-strict-aliasing", "-fvisibility=hidden"]
 )  # fmt: skip
 
 # Splitting lets the kernels of one file be optimised in parallel.
@@ -37,7 +38,7 @@ _KERNELS = """\
 
 OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
 
-# Each group of kernel/'s folders is compiled as one file: torch's headers take most of a file's time.
+# Each group of kernel/'s folders is compiled as one file, since torch's headers are slow.
 GROUPS = {"operators": ["operators", "takeover"], "python": ["python", "runtime", "fuse"]}
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
@@ -65,7 +66,7 @@ class Build:
 
     @property
     def tag(self) -> str:
-        """For the wheel's file name, such as 0torch2.11cu13. A build tag must start with a digit."""
+        """For the wheel's name, such as 0torch2.11cu13. A build tag must start with a digit."""
         cuda = (
             f"cu{torch.version.cuda.split('.')[0]}"
             if self.with_cuda and torch.version.cuda
@@ -155,7 +156,7 @@ def prepare(root: Path, build_dir: Path) -> Build:
         )
     if found and found.version < OLDEST_CUDA:
         raise RuntimeError(
-            "add2 needs CUDA {}.{} or later, but {} is {}.{}. Set CUDA_HOME to a newer toolkit.".format(
+            "add2 needs CUDA {}.{} or later, but {} is {}.{}. Set CUDA_HOME to another.".format(
                 *OLDEST_CUDA, found.home, *found.version
             )
         )

@@ -39,7 +39,7 @@ def _judge(tokens: list[str], is_call: bool) -> Iterator[str]:
     order = [token for token in tokens if token in _COMPARISONS | _SEPARATORS]
     if any({first, second} <= _COMPARISONS for first, second in pairwise(order)):
         yield "a chained comparison such as `0 < x < 1` is `(0 < x) < 1` in C++; join them with &&"
-    # A product that has had only integers so far, such as the 1/3 of `1/3 * x` but not of `x * 1/3`.
+    # A product of only integers so far, such as the 1/3 of `1/3 * x` but not of `x * 1/3`.
     text = " ".join(re.sub(r"^\w*[^\W\d]\w*$|.*\..*", "x", token) for token in tokens)
     for term in re.split(r"(?<![*/]) (?:[-+?:,]|[<>=!]=?|&&|\|\|) ", f" {text}"):
         found = re.match(r"[ +-]*((?:\d+ \* )*\d+) / [ +-]*(\d+)", term)

@@ -1,4 +1,4 @@
-"""The gradients of a tape: torch's own formulas in torch's own order, written down once and fused."""
+"""The gradients of a tape: torch's own formulas and order, written down once and fused."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

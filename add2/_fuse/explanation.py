@@ -49,7 +49,8 @@ def explain(log: list[Any]) -> str:
                 )
             moved += size
     lines.append(
-        f"{kernels} kernel{'s' * (kernels != 1)}. The recorded calls move {moved:,} bytes, against {sum(eager.values()):,} in eager."
+        f"{kernels} kernel{'s' * (kernels != 1)}. "
+        f"The recorded calls move {moved:,} bytes, against {sum(eager.values()):,} in eager."
     )
     return "\n".join(lines)
 

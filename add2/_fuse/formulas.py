@@ -13,8 +13,10 @@ import torch
 from .graph import Op, Slot
 from .views import View
 
-_SIMPLE_MATHS = """exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh
-    acosh atanh erf erfc"""
+_SIMPLE_MATHS = """
+    exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
+    erf erfc
+"""
 
 # Worth computing once, where the result is broadcast.
 COSTLY = {
@@ -41,8 +43,10 @@ _OF_FLOATS = {
     "silu": "Silu()({self})",
     "mish": "Mul()({self}, std::tanh(std::log1p(std::exp({self}))))",
     "leaky_relu": "{self} > 0 ? {self} : Mul()({self}, {negative_slope})",
-    "softplus": "{self} * {beta} > {threshold} ? {self} : std::log1p(std::exp({self} * {beta})) / {beta}",
-    "elu": "{self} > 0 ? Mul()({self}, {scale}) : Mul()(std::expm1({self} * {input_scale}), {alpha} * {scale})",
+    "softplus": "{self} * {beta} > {threshold} ? {self} "
+    ": std::log1p(std::exp({self} * {beta})) / {beta}",
+    "elu": "{self} > 0 ? Mul()({self}, {scale}) "
+    ": Mul()(std::expm1({self} * {input_scale}), {alpha} * {scale})",
     "hardsigmoid": "Mul()(at_most(at_least(sum({self}, T(3)), T(0)), T(6)), T(1.f / 6))",
     "hardswish": "Mul()({self} * at_most(at_least(sum({self}, T(3)), T(0)), T(6)), T(1.f / 6))",
     "lerp": "Lerp{{{{}}, Scalar({weight}), nullptr}}({self}, {end})",
@@ -97,13 +101,15 @@ _COPIES = {
 }
 _CONSTANTS = {"zero": 0, "zeros": 0, "zeros_like": 0, "ones_like": 1}
 _JOINS = {"cat", "stack", "slice_backward", "select_backward"}
-_SPECIAL = """add sub rsub pow gelu gelu_backward clamp clamp_min clamp_max maximum minimum where
-    masked_fill threshold_backward"""
+_SPECIAL = """
+    add sub rsub pow gelu gelu_backward clamp clamp_min clamp_max maximum minimum where masked_fill
+    threshold_backward
+"""
 
 NAMES = {*_OF_FLOATS, *_OF_ANY, *_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, *_SPECIAL.split()}
 
-# Those whose CPU kernels round once, and exactly. The rest use vector libraries, or differ between a
-# loop's body and its tail.
+# Those whose CPU kernels round once, and exactly. The rest use vector libraries, or differ between
+# a loop's body and its tail.
 _ON_CPUS = {*_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, "threshold_backward", "where", "masked_fill"}
 _ON_CPUS |= {
     *[
@@ -225,7 +231,7 @@ def _is_exact_on_cpu(op: Op) -> bool:
 
 
 def _common(op: Op, result: View) -> torch.dtype | None:
-    """The dtype that the operator computes in. That of its result, unless it writes into another."""
+    """The dtype that the operator computes in: its result's, unless it writes into another."""
     if op.name in _TESTS:
         return op.common or op.arguments["self"].dtype
     dtypes = {
@@ -324,6 +330,8 @@ def _compute(op: Op, result: View) -> Compute | None:
             return None
         text = "{self}" if low is None else "at_least({self}, {min})"
         text = text if high is None else f"at_most({text}, {{max}})"
+    elif name in ("neg", "abs") and common == torch.float32:
+        text = f"with_plain_nan({text})"
     elif not text and common.is_floating_point:
         if name.startswith("gelu"):
             kind = "GeluTanh" if arguments["approximate"] == "tanh" else "Gelu"

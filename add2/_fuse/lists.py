@@ -17,7 +17,7 @@ class CannotRehearse(BaseException):
 
 
 class Rows:
-    """The arguments of each call. Lists and tuples give one item to each, and the rest are shared."""
+    """The arguments of each call. Lists and tuples give an item to each; the rest are shared."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._all: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}

@@ -113,7 +113,7 @@ class _Pass:
         return view
 
     def _run_in_stages(self, needed: set[int], stores: list[Root]) -> None:
-        """All that can be computed before torch has to run something shares a stage, and so kernels."""
+        """All that can be computed before torch must run something shares kernels."""
         stage = dict.fromkeys(self._ready, 0)
         for memory, (op, formula) in self._makers.items():
             stage[memory] = max((stage[x.memory] for x in op.inputs), default=0) + (formula is None)

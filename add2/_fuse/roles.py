@@ -19,21 +19,31 @@ class Role(enum.IntEnum):
 
 
 _NAMES = {
-    Role.QUERY: """dtype device layout is_cuda is_cpu is_meta is_sparse is_nested is_quantized
+    Role.QUERY: """
+        dtype device layout is_cuda is_cpu is_meta is_sparse is_nested is_quantized
         is_floating_point is_complex element_size itemsize requires_grad is_leaf get_device
-        result_type hash""",
-    Role.SHAPE_QUERY: """shape size dim ndim ndimension numel nelement stride len is_contiguous nbytes
-        storage_offset""",
-    Role.READS: """mean sum prod amax amin argmax argmin var std var_mean norm vector_norm
-        linalg_vector_norm logsumexp any all cumsum softmax log_softmax layer_norm rms_norm group_norm
-        linear matmul rmatmul mm bmm addmm einsum scaled_dot_product_attention item tolist""",
-    Role.POINTWISE: """radd rmul rdiv truediv rtruediv idiv iadd isub imul itruediv subtract multiply divide
-        true_divide negative absolute clip square and or xor invert rand ror rxor iand ior ixor greater
-        less greater_equal less_equal not_equal isinf isfinite relu6 expit""",
-    Role.STRUCTURAL: """pow rpow ipow hardtanh round cat concat concatenate stack max min to type type_as float double
-        half bfloat16 int long bool contiguous clone copy zeros_like ones_like getitem setitem view view_as
-        reshape reshape_as flatten unflatten transpose swapaxes permute movedim t T mT squeeze unsqueeze
-        expand expand_as broadcast_to chunk split tensor_split unbind narrow select detach data""",
+        result_type hash
+    """,
+    Role.SHAPE_QUERY: """
+        shape size dim ndim ndimension numel nelement stride len is_contiguous nbytes storage_offset
+    """,
+    Role.READS: """
+        mean sum prod amax amin argmax argmin var std var_mean norm vector_norm linalg_vector_norm
+        logsumexp any all cumsum softmax log_softmax layer_norm rms_norm group_norm linear matmul
+        rmatmul mm bmm addmm einsum scaled_dot_product_attention item tolist
+    """,
+    Role.POINTWISE: """
+        radd rmul rdiv truediv rtruediv idiv iadd isub imul itruediv subtract multiply divide
+        true_divide negative absolute clip square and or xor invert rand ror rxor iand ior ixor
+        greater less greater_equal less_equal not_equal isinf isfinite relu6 expit
+    """,
+    Role.STRUCTURAL: """
+        pow rpow ipow hardtanh round cat concat concatenate stack max min to type type_as float
+        double half bfloat16 int long bool contiguous clone copy zeros_like ones_like getitem
+        setitem view view_as reshape reshape_as flatten unflatten transpose swapaxes permute movedim
+        t T mT squeeze unsqueeze expand expand_as broadcast_to chunk split tensor_split unbind
+        narrow select detach data
+    """,
 }
 _ROLES = dict.fromkeys(formulas.NAMES, Role.POINTWISE)
 _ROLES |= {name: role for role, names in _NAMES.items() for name in names.split()}

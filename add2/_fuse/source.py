@@ -55,7 +55,8 @@ class Source:
         if isinstance(number, Rounded):
             return self.constant(number.number, dtype).wide
         inverts = isinstance(number, Reciprocal)
-        return f"{self._scalar(number.number if inverts else number, inverts)}.as<Compute<{CPP_TYPES[dtype]}>>()"
+        scalar = self._scalar(number.number if inverts else number, inverts)
+        return f"{scalar}.as<Compute<{CPP_TYPES[dtype]}>>()"
 
     def constant(self, number: Any, dtype: torch.dtype) -> Value:
         exact = "double" if dtype.is_floating_point or dtype == torch.bool else "int64_t"
@@ -137,7 +138,7 @@ class Source:
 
 
 def _in_pairs(operands: dict[View, Any]) -> dict[View, list[Any]]:
-    """Makes the even and the odd elements of a memory one operand of twice the size, with no gaps."""
+    """Makes a memory's even and odd elements one operand of twice the size, with no gaps."""
     merged, seconds = {}, set()
     for view, first in operands.items():
         size = view.dtype.itemsize

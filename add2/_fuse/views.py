@@ -1,4 +1,4 @@
-"""Views of numbered memories, and the arithmetic that pushes a view through a pointwise operator."""
+"""Views of numbered memories, and how to push a view through a pointwise operator."""
 
 import math
 from dataclasses import dataclass, replace
@@ -96,7 +96,7 @@ class Split(Exception):
 
 
 class Walk:
-    """Which elements of a dense `result` a view of it takes, as an index for each of its dimensions."""
+    """Which elements of a dense `result` a view of it takes, as an index in each dimension."""
 
     def __init__(self, view: View, result: View) -> None:
         first, misaligned = divmod(view.offset - result.offset, view.dtype.itemsize)

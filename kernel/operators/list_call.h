@@ -120,7 +120,7 @@ class ListCall {
       char* const other = static_cast<char*>(const_cast<void*>(others_[i].const_data_ptr()));
       bump_version(tensors_[i]);
       if (tensors_[i].numel() == 0) continue;
-      batch.data.insert(batch.data.end(), {target, target, other});
+      for (char* const operand : {target, target, other}) batch.data.push_back(operand);
       batch.numel.push_back(tensors_[i].numel());
     }
     if (batch.numel.empty()) return;

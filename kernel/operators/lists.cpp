@@ -53,8 +53,13 @@ bool lists_have_kernel(const Operation& operation, const char* op, const char* o
              "` must have the same number of tensors, got ", tensors.size(), " and ",
              others.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const Argument inputs[] = {{"tensors", tensors[i]}, {others_name, others[i]}};
-    if (!operation.kernel_dtype({inputs}) || needs_grad(tensors[i], others[i])) return false;
+    const Tensor &target = tensors[i], &other = others[i];
+    if (!may_run_kernel(target, other) || needs_grad(target, other)) return false;
+    const bool is_like_last = i > 0 && target.dtype() == tensors[i - 1].dtype() &&
+                              other.dtype() == others[i - 1].dtype() && other.dim() > 0;
+    if (!is_like_last &&
+        !operation.kernel_dtype({{Argument{"tensors", target}, Argument{others_name, other}}}))
+      return false;
   }
   return true;
 }

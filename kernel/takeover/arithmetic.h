@@ -75,7 +75,11 @@ inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   }
   if (!may_round_as_cuda(self) || !other.is_cpu() || other.dim() > 0) {
     const Argument inputs[] = {{"self", self}, {"other", other}};
-    return Mapping(offer, inputs, common).run(Div{});
+    const Mapping mapping(offer, inputs, common);
+    // A thread of the scattered route has eight divisions in a row to wait for.
+    const bool is_small =
+        c10::multiply_integers(mapping.call().shape()) <= cuda::tuning::kStridedAbove;
+    return self.is_cuda() && minds_speed() && is_small ? std::nullopt : mapping.run(Div{});
   }
   // torch's CUDA kernel multiplies by the reciprocal of a number, which it takes in double.
   check_memory("div", {"other", other});

@@ -26,7 +26,7 @@ struct Block {
 class Assembly {
  public:
   // Each launch must move this much. With less, torch's single launch is faster.
-  static constexpr int64_t kLaunchBytes = 2 << 20;
+  static constexpr int64_t kLaunchBytes = 8 << 20;
 
   Assembly(const Offer& offer, const Tensor& model)
       : offer_(offer), type_(model.scalar_type()), dtype_(engine_dtype(type_, Elements::Bits)) {}
@@ -215,6 +215,12 @@ inline Taken pad(const Offer& offer, const Tensor& self, c10::SymIntArrayRef wid
       *std::min_element(margins.begin(), margins.end()) < 0) {
     return std::nullopt;
   }
+  // Short rows, or a transpose into rows with gaps, would be moved an element at a time.
+  constexpr int64_t kShortestRow = 32;
+  const bool has_channels_last = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
+  const int64_t fastest = has_channels_last ? 1 - self.dim() : -1;
+  if (minds_speed() && (fastest_dim(self) != fastest || self.size(fastest) < kShortestRow))
+    return std::nullopt;
   check_memory("pad", {"self", self});
   at::DimVector sizes(self.sizes());
   for (int64_t i = 0; i < padded; ++i)

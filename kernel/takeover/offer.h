@@ -3,6 +3,7 @@
 
 #include <ATen/record_function.h>
 
+#include "../add.h"
 #include "../registry.h"
 #include "add2/cpu/launch.h"
 #include "add2/cuda/table.h"
@@ -94,7 +95,7 @@ class Mapping {
   template <class Op>
   Taken run(const Op& op, Elements elements = Elements::Values) const {
     const int64_t numel = c10::multiply_integers(call_.shape());
-    if (numel == 0 || (minds_speed() && !gains(numel))) return std::nullopt;
+    if (numel == 0 || (minds_speed() && !gains<Op>(numel))) return std::nullopt;
     // torch warns as it resizes an `out` that holds something.
     if (offer_.out && (call_.may_race() || (offer_.out->sizes() != call_.shape() &&
                                             (offer_.in_place || offer_.out->numel() > 0)))) {
@@ -122,10 +123,15 @@ class Mapping {
     return offer_.out ? offer_.out->scalar_type() : call_.dtype();
   }
 
+  template <class Op>
   bool gains(int64_t numel) const {
     if (offer_.device.is_cuda()) {
-      // torch is faster on dense elements of 8 bytes or more while they stay in the cache.
-      return numel <= (1 << 16) || c10::elementSize(call_.dtype()) < 8 || casts() || !is_dense();
+      // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
+      // ones, and the cache's help on those that are walked backwards. In between it is a draw for
+      // add, but for elements of 8 bytes, and a loss of up to a fifth for the rest.
+      const int64_t size = c10::elementSize(call_.dtype());
+      if (numel <= (1 << 16) || numel * size >= cuda::tuning::kBackwardsBytes) return true;
+      return (std::is_same_v<Op, Add> && size < 8) || casts() || !is_dense();
     }
     // torch's CPU kernels cast by copying, and walk a transposed input a line for each element.
     if ((casts() && inputs_.size() > 1) ||

@@ -91,10 +91,11 @@ class Driver : public Router {
 
   Kernel::OnDevice kernel_for(Family& family, Route route) {
     Kernel& kernel = family.kernel[int(route)];
-    const size_t device = stream_.device;
+    const Kernel::OnDevice* latest = kernel.latest.load(std::memory_order_acquire);
+    if (latest && latest->device == stream_.device) return *latest;
     std::unique_lock lock(table_.mutex);
-    if (kernel.on_device.size() <= device) kernel.on_device.resize(device + 1);
-    if (kernel.on_device[device].function) return kernel.on_device[device];
+    if (kernel.on_device.count(stream_.device))
+      return *(kernel.latest = &kernel.on_device[stream_.device]);
     std::string failure = kernel.failure;
     lock.unlock();  // The compiler takes Python's lock, which another caller may hold.
 
@@ -106,7 +107,8 @@ class Driver : public Router {
       failure = error.what();
     }
     lock.lock();
-    if (failure.empty()) return kernel.on_device[device] = loaded;
+    if (failure.empty())
+      return *(kernel.latest = &kernel.on_device.emplace(stream_.device, loaded).first->second);
     kernel.failure = failure;
     if (has_written_) throw std::runtime_error(failure);
     throw NoKernel(failure);
@@ -118,7 +120,7 @@ class Driver : public Router {
     check(cudaFuncGetAttributes(&attributes, built));
     check(cudaGetFuncBySymbol(&function, built));
     // Whether it waits depends on the PTX that it came from, not on the GPU.
-    return {function, attributes.ptxVersion >= 90};
+    return {stream_.device, function, attributes.ptxVersion >= 90};
   }
 
   Kernel::OnDevice compile(const Family& family, Route route) const {
@@ -133,7 +135,7 @@ class Driver : public Router {
                                          nullptr, 0));
     check(ADD2_DRIVER(cuLibraryEnumerateKernels)(&only, 1, library));
     check(ADD2_DRIVER(cuKernelGetFunction)(&function, only));
-    return {function, architecture >= 90};
+    return {stream_.device, function, architecture >= 90};
   }
 
   static void check(CUresult result) {

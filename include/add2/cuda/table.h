@@ -2,6 +2,7 @@
 // when they are first needed.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -46,13 +47,15 @@ constexpr DType untyped_dtype(DType common) {
 
 struct Kernel {
   struct OnDevice {
+    int device;
     void* function = nullptr;  // A CUfunction.
     bool waits = false;        // For the kernel before it, so that it may be started early.
   };
 
   const void* built = nullptr;
-  std::vector<OnDevice> on_device;
-  std::string failure;  // Of its compilation, which is not tried twice.
+  std::map<int, OnDevice> on_device;
+  std::atomic<const OnDevice*> latest{nullptr};  // It can be read without the lock.
+  std::string failure;                           // Of its compilation, which is not tried twice.
 };
 
 // The kernels of one signature.
@@ -73,9 +76,12 @@ class Table {
   std::mutex mutex;                // Guards each Kernel's `on_device` and `failure`.
 
   Family& family(const Key& key) {
+    Family* const latest = latest_.load(std::memory_order_acquire);
+    if (latest && memcmp(&latest->key, &key, sizeof(Key)) == 0) return *latest;
     const std::lock_guard lock(mutex);
     const auto [found, is_new] = families_.try_emplace(key);
     if (is_new) found->second.key = key;
+    latest_.store(&found->second, std::memory_order_release);
     return found->second;
   }
 
@@ -105,6 +111,7 @@ class Table {
   }
 
  private:
+  std::atomic<Family*> latest_{nullptr};
   std::map<Key, Family> families_;
   std::map<DType, Family> untyped_;
 };

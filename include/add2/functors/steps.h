@@ -32,6 +32,16 @@ ADD2_FN T scaled_sum(T a, T scale, T b) {
   }
 }
 
+// On its own, a GPU changes a float's sign by an addition, which gives every NaN one payload. In a
+// chain it might only flip the bit.
+template <class T>
+ADD2_FN T with_plain_nan(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) return x != x ? bit_cast<float>(0x7FFFFFFF) : x;
+#endif
+  return x;
+}
+
 template <class T>
 ADD2_FN T magnitude(T x) {
   if constexpr (kind_of<T> == Kind::Floating) {

@@ -26,11 +26,12 @@ inline bool is_wrapped_number(const at::Tensor& tensor) {
 #define ADD2_CHECK(condition, op, ...) TORCH_CHECK(condition, "add2.", op, ": ", __VA_ARGS__)
 
 // A storage can be freed under its tensor, as FSDP does.
-inline size_t bytes_needed(const at::Tensor& tensor) {
-  return tensor.numel() == 0 ? 0 : (tensor.storage_offset() + span_of(tensor)) * tensor.itemsize();
+C10_ALWAYS_INLINE size_t bytes_needed(const at::Tensor& tensor) {
+  const int64_t span = span_of(tensor);
+  return span == 0 ? 0 : (tensor.storage_offset() + span) * tensor.itemsize();
 }
 
-inline size_t bytes_held(const at::Tensor& tensor) {
+C10_ALWAYS_INLINE size_t bytes_held(const at::Tensor& tensor) {
   return tensor.storage().data() ? tensor.storage().nbytes() : 0;
 }
 

@@ -8,15 +8,20 @@
 
 namespace add2 {
 
-// How many elements lie between the first and the last, both included. With a `period`, steps that
-// are multiples of it are left out.
-inline int64_t span_of(const at::Tensor& tensor, int64_t period = 0) {
-  if (period == 0 && tensor.is_contiguous()) return tensor.numel();
-  int64_t span = tensor.numel() > 0;
-  for (int64_t d = 0; span > 0 && d < tensor.dim(); ++d) {
-    if (period == 0 || tensor.stride(d) % period) span += (tensor.size(d) - 1) * tensor.stride(d);
+// How many elements lie between the first and the last, both included, without the steps that are
+// multiples of `period`.
+inline int64_t span_within(const at::Tensor& tensor, int64_t period) {
+  int64_t span = 1;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.stride(d) % period) span += (tensor.size(d) - 1) * tensor.stride(d);
   }
   return span;
+}
+
+// The same with every step.
+C10_ALWAYS_INLINE int64_t span_of(const at::Tensor& tensor) {
+  return tensor.is_contiguous() || tensor.numel() == 0 ? tensor.numel()
+                                                       : span_within(tensor, INT64_MAX);
 }
 
 struct Range {
@@ -56,7 +61,7 @@ inline bool interleave(const at::Tensor& a, const at::Tensor& b) {
   return std::any_of(a.strides().begin(), a.strides().end(), [&](int64_t period) {
     if (period < 2) return false;
     const int64_t phase = (distance / size % period + period) % period;
-    return span_of(a, period) <= phase && phase + span_of(b, period) <= period;
+    return span_within(a, period) <= phase && phase + span_within(b, period) <= period;
   });
 }
 
