@@ -39,7 +39,7 @@ class Fused(Generic[Parameters, Result]):
         if instance is None:
             return self
         if is_dynamo_compiling():
-            return functools.partial(self._function, instance)
+            return functools.partial(self._function, instance)  # type: ignore[arg-type]
         bound = object.__new__(Fused)
         vars(bound).update(vars(self), _function=types.MethodType(self._function, instance))
         bound.__wrapped__ = bound._function  # type: ignore[attr-defined]
@@ -57,14 +57,11 @@ class Fused(Generic[Parameters, Result]):
             if isinstance(getattr(type(owner), name, None), Fused):
                 return getattr, (owner, name)
         name = getattr(self._function, "__qualname__", "")
-        module = importlib.import_module(self.__module__)
+        found: object = importlib.import_module(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
         # A decorated function has given its name to us.
-        if (
-            functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-            is self
-        ):  # type: ignore[arg-type,return-value,comparison-overlap]
-            return name
-        return Fused, (self._function,)
+        return name if found is self else (Fused, (self._function,))
 
     def foreach(self, *args: Any, **kwargs: Any) -> list[Result]:
         """Calls the function along the arguments that are lists, with the others shared.
@@ -97,9 +94,9 @@ class Fused(Generic[Parameters, Result]):
                 x.requires_grad
             )
 
-        copies = tree_map_only(Tensor, functools.cache(copy), (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, functools.cache(copy), (args, kwargs))
         with torch.random.fork_rng(devices):
-            C.fuse_record(self._function, *copies, log)
+            C.fuse_record(self._function, args, kwargs, log)
         return planner.explain(log)
 
 

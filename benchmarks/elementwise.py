@@ -73,7 +73,7 @@ def modulation() -> Row:
     """Forward and backward with two broadcast inputs, and the memory that it takes."""
     new = Maker("cuda")
     leaves = [new(*shape).requires_grad_() for shape in [(8, 2048, 4096), *[(8, 1, 4096)] * 2]]
-    functions = {
+    functions: dict[str, Callable[..., torch.Tensor]] = {
         "add2": add2.elementwise("x * (1 + scale) + shift", inputs=("x", "scale", "shift")),
         "torch": lambda x, scale, shift: x * (1 + scale) + shift,
     }

@@ -115,7 +115,7 @@ def differing(contenders: dict[str, Work]) -> str:
 def chain_rows(name: str, device: str, compiles: bool) -> list[Row]:
     function, make, goal = CHAINS[name]
     operands = make(Maker(device))
-    functions = {"add2": add2.fuse(function), "torch": function}
+    functions: dict[str, Callable[..., Tensor]] = {"add2": add2.fuse(function), "torch": function}
     clock = (
         partial(device_clock, calls=3)
         if device == "cuda"

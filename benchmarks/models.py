@@ -50,7 +50,8 @@ def measure(
     """Also returns what there is to say of torch.compile."""
     check(step, device)
     clock = wall_clock(step, 3, device)
-    clocks, note = {"on": partial(switched_on, clock, device), "off": clock}, ""
+    clocks: dict[str, Clock] = {"on": partial(switched_on, clock, device), "off": clock}
+    note = ""
     if compiled:
         start = time.perf_counter()
         (output,) = compiled()

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -94,6 +95,7 @@ def main() -> None:
     rng = random.Random(options.seed)
     torch.manual_seed(options.seed)
     largest = options.largest or (28 if options.device == "cuda" else 22)
+    drawn: list[tuple[str, Callable[[str], Row | None]]]
     if options.enable:
         calls = [draw_call(rng, largest - 1) for _ in range(options.count)]
         drawn = [(str(x), partial(measure_enabled, x)) for x in calls]

@@ -25,9 +25,8 @@ class Model:
         torch.manual_seed(0)
         model = self.build(importlib.import_module(self.library))
         if getattr(getattr(model, "avgpool", None), "output_size", None) == (7, 7):
-            model.avgpool = (
-                nn.Identity()
-            )  # It is one at 224 x 224, and has no deterministic backward.
+            # It is the identity at 224 x 224, and has no deterministic backward.
+            model.avgpool = nn.Identity()
         for parameter in model.parameters():
             if not parameter.any():  # Zero biases and heads would make any two outputs equal.
                 nn.init.normal_(parameter, std=0.02)
@@ -46,19 +45,20 @@ def first_output(result: Any) -> Tensor:
 
 
 def _vision(
-    library: str, key: str, batch: int, *goals: float, channels_last: bool = False
+    library: str,
+    key: str,
+    batch: int,
+    goal: float = 0.99,
+    training_goal: float | None = None,
+    channels_last: bool = False,
 ) -> Model:
     def build(module: Any) -> nn.Module:
         return module.create_model(key) if library == "timm" else module.models.get_model(key)
 
-    return Model(
-        library,
-        build,
-        lambda n: {"x": torch.randn(n, 3, 224, 224)},
-        batch,
-        *goals,
-        channels_last=channels_last,
-    )  # type: ignore[misc]
+    def images(count: int) -> Inputs:
+        return {"x": torch.randn(count, 3, 224, 224)}
+
+    return Model(library, build, images, batch, goal, training_goal, channels_last=channels_last)
 
 
 def _language(kind: str, batch: int, tokens: int, *goals: float, **config: Any) -> Model:

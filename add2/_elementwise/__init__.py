@@ -62,7 +62,7 @@ class Elementwise:
                 tensors[i] = torch.as_tensor(x, device="cpu")
             elif isinstance(x, (int, float, torch.SymInt, torch.SymFloat)):
                 # torch.compile follows a number through a product, but not into a new tensor.
-                tensors[i] = torch.ones((), dtype=torch.float64, device="cpu") * x
+                tensors[i] = torch.ones((), dtype=torch.float64, device="cpu") * x  # type: ignore[operator]
             else:
                 continue
             numbers += 1 << i

@@ -49,8 +49,8 @@ class Registration:
             ctx.set_materialize_grads(False)
 
         def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-            needed = 0 if grad is None else _bits(ctx.needs_input_grad)
-            if not needed:
+            needed = _bits(ctx.needs_input_grad)
+            if grad is None or not needed:
                 return (None,) * (arity + 1)
             value = pass_for(Pass.VALUE, 0)
             return *value.gradients(ctx.saved_tensors, grad, needed, ctx.numbers), None

@@ -37,7 +37,7 @@ class Gradients:
 
         # Each place at which an input is read, in the order in which its gradients would arrive.
         self._places: list[tuple[int, int]] = []
-        reached, needed = set(self._outputs), set()
+        reached, needed = set(self._outputs), set[int]()
         for number, call in reversed(list(enumerate(calls))):
             if needed.intersection(call.results):
                 needed.update(call.operands)
@@ -83,7 +83,7 @@ class Gradients:
         for view, tensor in zip(inputs, given, strict=True):
             workspace.adopt(view.memory, tensor, view.offset)
         execution.run(workspace, [])
-        return [view and tensor_of(workspace, view) for view in views]
+        return [None if view is None else tensor_of(workspace, view) for view in views]
 
     def _by_autograd(
         self,

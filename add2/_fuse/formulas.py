@@ -357,10 +357,10 @@ def _power(arguments: dict[str, Any], common: torch.dtype) -> str:
     roots = {0.5: "std::sqrt({self})", -0.5: "inverse_root({self})", -1: "1 / {self}"}
     # These multiply in the tensor's own dtype, to which the exponent has been rounded too.
     square = "round_to(dtype_of<Common>, Mul()({self}, {self}))"
-    products = {2: square, 3: f"Mul()({square}, {{self}})", -2: f"1 / {square}"}
+    products: dict[float, str] = {2: square, 3: f"Mul()({square}, {{self}})", -2: f"1 / {square}"}
     rounded = torch.tensor(exponent, dtype=torch.float64, device="cpu").to(common).item()
     arguments["exponent"] = Rounded(exponent)
-    return roots.get(exponent) or products.get(rounded, "std::pow({self}, {exponent})")  # type: ignore[call-overload]
+    return roots.get(exponent) or products.get(rounded, "std::pow({self}, {exponent})")
 
 
 def _join(op: Op, result: View) -> Join | None:

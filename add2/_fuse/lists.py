@@ -20,7 +20,7 @@ class Rows:
     """The arguments of each call. Lists and tuples give an item to each; the rest are shared."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._all: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        self._all: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         self.lists = {key: x for key, x in self._all.items() if isinstance(x, list | tuple)}
         lengths = [len(x) for x in self.lists.values()]
         if not lengths:

@@ -84,12 +84,13 @@ def learn(
             if abs(x) <= (65504 if isinstance(x, float) else 127):
                 markers[place] = 0.3 + place / 61 if isinstance(x, float) else 101 + place
                 return Slot(place)
-        return mapped(
-            lambda y: (
-                tensors.append(y) or Operand(len(tensors) - 1) if isinstance(y, Tensor) else y
-            ),
-            x,
-        )  # type: ignore[func-returns-value]
+        return mapped(operand_for, x)
+
+    def operand_for(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        tensors.append(x)
+        return Operand(len(tensors) - 1)
 
     template = (
         tuple(stand_in(x, has_numbers) for x in args),
