@@ -226,7 +226,7 @@ def test_the_function_itself_runs_under_transforms_and_for_subclasses(device):
         torch.compile(Model(), fullgraph=True, backend="aot_eager"),
         torch.export.export(Model(), (x, y)).module(),
         torch.vmap(gate),
-        lambda x, y: gate(TwoTensor(x, y), y).a,
+        lambda x, y: gate(TwoTensor(x.clone(), y.clone()), y).a,
         torch.inference_mode()(gate),
         torch.fx.symbolic_trace(lambda x, y: gate(x, y)),
     ):

@@ -27,8 +27,11 @@ def new_output(inputs: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 def add_in_numpy(input: Any, other: Any, alpha: Any, out: Any, common: Any = None) -> Any:
     """For subclasses, and for torch.compile, which traces NumPy but not us or np.result_type."""
     if type(alpha) is not int or alpha != 1:
-        common = common or (input + other * alpha).dtype
-        other = np.multiply(alpha, other, dtype=common)
+        if common is None:
+            # A product with ones of the sum's dtype widens `other` without naming a dtype.
+            other = np.ones_like(input + other * alpha) * other * alpha
+        else:
+            other = np.multiply(alpha, other, dtype=common)
     return np.add(input, other, out=out)
 
 

@@ -29,6 +29,11 @@ def _batch_first(in_dims: Sequence[int | None], operands: Sequence[Tensor]) -> l
     ]
 
 
+def _returning_a_tuple(operator: Any) -> Callable[..., tuple[Tensor, ...]]:
+    """A closure, because autograd.Function would pass a default argument on by name."""
+    return lambda *arguments: tuple(operator(*arguments))
+
+
 class Registration:
     def __init__(self, formula: Formula, pass_for: Callable[[Pass, int], "C.Expression"]) -> None:
         self._formula, self._pass_for = formula, pass_for
@@ -78,7 +83,7 @@ class Registration:
             register_autograd(operator, refuse)
             self._functions[kind] = _function(
                 operator.__name__,
-                lambda *xs, operator=operator: tuple(operator(*xs)),
+                _returning_a_tuple(operator),
                 lambda ctx, inputs, output: None,
                 refuse,
                 refuse,
