@@ -1,6 +1,7 @@
 """Rewrites the tables of docs/performance.md, and the README's chart, from benchmarks/data/."""
 
 import argparse
+import dataclasses
 import re
 from pathlib import Path
 
@@ -31,6 +32,7 @@ HEADLINE_CASES = (
 def fill(section: re.Match[str]) -> str:
     start, name, groups, end = section.groups()
     results = Results.read(HERE / "data" / name)
+    results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
     if groups:
         results.rows = [row for row in results.rows if row.group in groups.split("; ")]
     tables = sweep.summary(results) if name.startswith("sweep") else results.tables()
