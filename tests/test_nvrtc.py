@@ -39,7 +39,7 @@ def test_every_route(route, architecture):
 def test_the_names_that_c_and_cuda_give_an_expression(kind):
     text = "std::exp(x) * M_PI * M_SQRT1_2 + ::sqrt(2.0) + ::std::pow(2.f, .5f) + lgamma(3.0)"
     text += " + (x < INFINITY ? erf(x) : NAN) + min(x, HUGE_VAL) + int64_t(2) + pow(x, 2)"
-    source = Formula(text, ("x",), "names").source(kind, kind is not Pass.VALUE)
+    source = Formula(text, ("x",), "names").source(kind, int(kind is not Pass.VALUE))
     compile_route("Flat", source, *["double"] * (3 if kind is Pass.VALUE else 4))
 
 
