@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,13 @@ class Operand:
     index: int
 
 
+def _filled_in(x: Any, operands: Sequence[Any], numbers: Sequence[Any] | Mapping[int, Any]) -> Any:
+    """What an item of a template stands for."""
+    if isinstance(x, Operand):
+        return operands[x.index]
+    return numbers[x.place] if isinstance(x, Slot) else x
+
+
 @dataclass(frozen=True)
 class Step:
     """Its memories are its own: one for each operand, and then those that it makes."""
@@ -49,13 +56,7 @@ class Step:
 
     def replay(self, operands: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
         def real(x: Any) -> Any:
-            return (
-                operands[x.index]
-                if isinstance(x, Operand)
-                else numbers[x.place]
-                if isinstance(x, Slot)
-                else x
-            )
+            return _filled_in(x, operands, numbers)
 
         args, kwargs = mapped(real, self.arguments)
         autocast = torch.autocast(
@@ -108,13 +109,7 @@ def learn(
             raise RuntimeError("a trial would become part of the graph")
 
     def real(x: Any) -> Any:
-        return (
-            scratch[x.index]
-            if isinstance(x, Operand)
-            else markers[x.place]
-            if isinstance(x, Slot)
-            else x
-        )
+        return _filled_in(x, scratch, markers)
 
     saved: list[int] = []
     with torch._C.DisableTorchFunction():
