@@ -146,7 +146,7 @@ def test_what_is_not_pointwise_sees_finished_tensors(device):
         found = [
             h.sum().item(),
             (h + 1).tolist()[0][0][0][0],
-            float((-h).max()),
+            float((-h).max().detach()),
             len(repr((h * h).detach())),
         ]
         h = F.dropout(h @ (y * y).T, 0.5) * found[0]
@@ -197,6 +197,50 @@ def overwrites_what_was_read(x, y, _):
 )
 def test_autograd_features_inside(function, device):
     assert_as_eager(function, operands(device, grad=True))
+
+
+def without_the_mode(function):
+    """As a C++ extension calls operators."""
+
+    def call(*args):
+        with torch._C.DisableTorchFunction():
+            return function(*args)
+
+    return call
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("hide", [torch.jit.script, without_the_mode])
+def test_operators_that_bypass_the_mode_see_finished_tensors(hide, device):
+    def product(x, y):
+        return x * y
+
+    def clear(x):
+        return x.zero_()
+
+    product, clear = hide(product), hide(clear)
+    assert_as_eager(lambda x, y, z: product(x * y + x, x) * z + x, operands(device, grad=True))
+
+    fused, x = add2.fuse(lambda x: (x * 2 + 1, clear(x))[0]), torch.ones(4, device=device)
+    assert (fused(x).tolist(), x.tolist()) == ([3] * 4, [0] * 4)
+    assert kernels_run(lambda: fused(x)) == 1
+
+    rows = list(torch.ones(3, 4, device=device))
+    results = add2.fuse(lambda x: product(x.add_(1) * 2, x)).foreach(rows)
+    assert (torch.stack(results).unique(), torch.stack(rows).unique()) == (8, 2)
+
+
+def test_setting_a_property_takes_effect_in_order(device):
+    @add2.fuse
+    def function(x):
+        before = x * 2
+        x.data = torch.zeros_like(before)
+        after = x + 1
+        after.requires_grad = True
+        (after * before).sum().backward()
+        return before, after.detach(), after.grad
+
+    assert [y.item() for y in function(torch.ones(1, device=device))] == [2, 1, 2]
 
 
 def test_autograd_features_outside(device):

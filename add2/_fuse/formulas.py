@@ -19,17 +19,7 @@ _SIMPLE_MATHS = """
 """
 
 # Worth computing once, where the result is broadcast.
-COSTLY = {
-    *_SIMPLE_MATHS.split(),
-    "exp",
-    "pow",
-    "sigmoid",
-    "silu",
-    "gelu",
-    "softplus",
-    "mish",
-    "elu",
-} - {"sqrt"}
+COSTLY = set(f"{_SIMPLE_MATHS} exp pow sigmoid silu gelu softplus mish elu".split()) - {"sqrt"}
 
 _OF_FLOATS = {
     **{name: f"std::{name}({{self}})" for name in _SIMPLE_MATHS.split()},
@@ -72,18 +62,9 @@ _OF_ANY = {
     "bitwise_not": "kind_of<T> == Kind::Boolean ? !{self} : ~{self}",
 }
 
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _TESTS = {
-    **{
-        name: f"{{self}} {sign} {{other}}"
-        for name, sign in {
-            "eq": "==",
-            "ne": "!=",
-            "lt": "<",
-            "le": "<=",
-            "gt": ">",
-            "ge": ">=",
-        }.items()
-    },
+    **{name: f"{{self}} {sign} {{other}}" for name, sign in _SIGNS.items()},
     "isnan": "{self} != {self}",
     "logical_not": "!{self}",
     "logical_and": "{self} && {other}",
@@ -100,6 +81,7 @@ _COPIES = {
     "full_like": "fill_value",
 }
 _CONSTANTS = {"zero": 0, "zeros": 0, "zeros_like": 0, "ones_like": 1}
+_CLAMPS = ("clamp", "clamp_min", "clamp_max")
 _JOINS = {"cat", "stack", "slice_backward", "select_backward"}
 _SPECIAL = """
     add sub rsub pow gelu gelu_backward clamp clamp_min clamp_max maximum minimum where masked_fill
@@ -110,27 +92,11 @@ NAMES = {*_OF_FLOATS, *_OF_ANY, *_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, *_SPECI
 
 # Those whose CPU kernels round once, and exactly. The rest use vector libraries, or differ between
 # a loop's body and its tail.
-_ON_CPUS = {*_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, "threshold_backward", "where", "masked_fill"}
-_ON_CPUS |= {
-    *[
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "neg",
-        "abs",
-        "sign",
-        "sgn",
-        "reciprocal",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "pow",
-    ]
-}
-_ON_CPUS |= {name for name in _OF_ANY if name.startswith("bitwise")}
+_EXACT = """
+    add sub rsub mul div neg abs sign sgn reciprocal floor ceil trunc round pow threshold_backward
+    where masked_fill bitwise_and bitwise_or bitwise_xor bitwise_not
+"""
+_ON_CPUS = {*_TESTS, *_COPIES, *_CONSTANTS, *_JOINS, *_EXACT.split()}
 
 _MAX_PARTS = 8
 
@@ -187,13 +153,7 @@ def formula_of(op: Op) -> Formula | None:
     if op.name in _JOINS:
         return None if op.writes else _join(op, result)
     formula = _select(op, result) or _compute(op, result)
-    if isinstance(formula, Compute) and op.name in (
-        "relu",
-        "hardtanh",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-    ):
+    if isinstance(formula, Compute) and op.name in ("relu", "hardtanh", *_CLAMPS):
         x = op.arguments["self"]  # A NaN is passed on as it is.
         return Choose(
             [(Compute("{x} != {x}", {"x": x}, formula.common, gives_bool=True), x)],
@@ -286,7 +246,7 @@ def _select(op: Op, result: View) -> Choose | None:
     # With tensors for bounds, a NaN is passed on as it is.
     low = arguments.get("other" if name == "maximum" else "min")
     high = arguments.get("other" if name == "minimum" else "max")
-    if name in ("maximum", "minimum", "clamp", "clamp_min", "clamp_max") and (
+    if name in ("maximum", "minimum", *_CLAMPS) and (
         isinstance(low, View) or isinstance(high, View)
     ):
         text = "{x}" if low is None else "greater({x}, {low})"
@@ -324,7 +284,7 @@ def _compute(op: Op, result: View) -> Compute | None:
             if is_plain
             else f"scaled_sum({a}, {signed.format('{alpha}')}, {b})"
         )
-    elif name in ("clamp", "clamp_min", "clamp_max"):
+    elif name in _CLAMPS:
         low, high = arguments.get("min"), arguments.get("max")
         if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
             return None

@@ -47,20 +47,9 @@ _NAMES = {
 }
 _ROLES = dict.fromkeys(formulas.NAMES, Role.POINTWISE)
 _ROLES |= {name: role for role, names in _NAMES.items() for name in names.split()}
-_IN_PLACE_DUNDERS = {
-    "iadd",
-    "isub",
-    "imul",
-    "idiv",
-    "itruediv",
-    "ipow",
-    "iand",
-    "ior",
-    "ixor",
-    "imod",
-    "ifloordiv",
-    "setitem",
-}
+_IN_PLACE_DUNDERS = """
+    iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift setitem
+""".split()  # noqa: SIM905
 
 
 def name_of(function: Any) -> str:

@@ -21,7 +21,7 @@ py::object rehearse(py::handle function, py::handle args, py::handle keywords, p
   Recorder& recorder = self.cast<Recorder&>();
   const py::object result = recorder.call(self, function, args, keywords);
   const Tape& tape = recorder.tape();
-  if (tape.is_empty() || tape.has_node()) return py::none();
+  if (tape.is_empty() || tape.has_node() || recorder.was_bypassed) return py::none();
   py::list memories;
   for (const py::handle tensor : watched(result))
     memories.append(tape.memory_of(tensor.cast<Tensor>()));

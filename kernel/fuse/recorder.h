@@ -2,6 +2,7 @@
 // call could tell. The user's function runs at every call, so nothing about it can go stale.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
@@ -10,8 +11,18 @@
 
 namespace add2::fuse {
 
-// What a torch function may do, whatever its arguments. See add2/_fuse/functions.py.
+// What a torch function may do, whatever its arguments. See add2/_fuse/roles.py.
 enum class Role { Unknown, Writes, Reads, Query, ShapeQuery, Pointwise, Structural };
+
+class Recorder;
+
+// The recorder whose function this thread is running, except while one of its calls is handled.
+inline thread_local Recorder* in_users_code = nullptr;
+
+inline auto leave_users_code() {
+  return c10::make_scope_exit(
+      [before = std::exchange(in_users_code, nullptr)] { in_users_code = before; });
+}
 
 class Recorder {
  public:
@@ -22,7 +33,7 @@ class Recorder {
   static inline py::handle planner, stop;  // add2._fuse, and the exception that ends a rehearsal.
 
   // `log`, if any, is a list that gets the schedules and the functions that were left to torch.
-  Recorder(py::handle log, bool rehearses) : log_(log), rehearses_(rehearses) { start_tape(); }
+  Recorder(py::handle log, bool rehearses) : log_(log), rehearses_(rehearses) {}
 
   // Whether a function that is called now can be recorded. Only torch.device's mode may be active.
   static bool can_start() {
@@ -37,8 +48,12 @@ class Recorder {
   py::object call(py::handle self, py::handle function, py::handle args, py::handle keywords) {
     at::impl::PythonTorchFunctionTLS::push_onto_stack(
         std::make_shared<c10::SafePyObject>(self.inc_ref().ptr(), getPyInterpreter()));
+    const auto watch = at::addThreadLocalCallback(at::RecordFunctionCallback(before_any_operator));
+    Recorder* const outer = std::exchange(in_users_code, this);
     auto result = py::reinterpret_steal<py::object>(
         PyObject_Call(function.ptr(), args.ptr(), keywords.ptr()));
+    in_users_code = outer;
+    at::removeCallback(watch);
     std::optional<py::error_already_set> error;
     if (!result) error.emplace();
     at::impl::PythonTorchFunctionTLS::pop_stack();
@@ -52,12 +67,13 @@ class Recorder {
   }
 
   py::object handle(py::handle function, py::handle args, PyObject* keywords) {
+    const auto resume = leave_users_code();
     const auto run = [&] {
       auto result =
           py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), args.ptr(), keywords));
       return result ? result : throw py::error_already_set();
     };
-    const auto [identity, role] = role_of(function.ptr());
+    const auto [identity, role] = role_of(function.ptr(), args.ptr());
     asked_for_shapes |= role == Role::ShapeQuery;
     if (role == Role::Query || role == Role::ShapeQuery) return run();
     call_.read(identity, args.ptr(), keywords, role == Role::Pointwise);
@@ -83,15 +99,40 @@ class Recorder {
 
   const Tape& tape() const { return *tape_; }
 
-  bool asked_for_shapes = false;
+  bool asked_for_shapes = false, was_bypassed = false;
 
  private:
-  static std::pair<PyObject*, Role> role_of(PyObject* function) {
+  // TorchScript and C++ extensions call operators without a word to the mode. torch's hook for
+  // profilers hears of them in time to run the tape.
+  static std::unique_ptr<at::ObserverContext> before_any_operator(const at::RecordFunction&) {
+    if (Recorder* self = in_users_code) {
+      const auto resume = leave_users_code();
+      self->make_way();
+    }
+    return nullptr;
+  }
+
+  void make_way() {
+    was_bypassed = true;
+    if (tape_->is_empty()) return;
+    using TorchFunction = at::impl::PythonTorchFunctionTLS;
+    const py::gil_scoped_acquire locked;
+    const auto restore = c10::make_scope_exit([before = TorchFunction::get_disabled_state()] {
+      TorchFunction::set_disabled_state(before);
+    });
+    TorchFunction::set_disabled_state(at::impl::ALL_DISABLED);
+    // That hook cannot end a rehearsal, so the operator is given blank memory to read.
+    rehearses_ ? std::exchange(tape_, new_tape())->abandon() : run_tape();
+  }
+
+  static std::pair<PyObject*, Role> role_of(PyObject* function, PyObject* args) {
     static auto& known = *new std::unordered_map<PyObject*, Role>;
-    // A property's getter is a new object each time.
+    // A property's getter is a new object each time. So is its setter, which also takes a value.
     PyObject* identity = function;
-    if (std::string_view(Py_TYPE(function)->tp_name) == "method-wrapper")
+    if (std::string_view(Py_TYPE(function)->tp_name) == "method-wrapper") {
+      if (PyTuple_GET_SIZE(args) > 1) return {function, Role::Unknown};
       identity = py::handle(function).attr("__self__").ptr();
+    }
     auto found = known.find(identity);
     if (found == known.end()) {
       const Role role = Role(planner.attr("role_of")(py::handle(identity)).cast<int>());
@@ -175,22 +216,22 @@ class Recorder {
                                                                    : Py_None);
   }
 
-  void start_tape() { tape_ = std::make_unique<Tape>(planner, hook_depth_); }
+  std::unique_ptr<Tape> new_tape() const { return std::make_unique<Tape>(planner, hook_depth_); }
 
   void run_tape() {
     if (tape_->is_empty()) return;
-    const std::unique_ptr<Tape> full = std::move(tape_);
-    start_tape();
+    const std::unique_ptr<Tape> full = std::exchange(tape_, new_tape());
     if (Tape::Finished finished = full->finish(log_); finished.node)
       finished_.push_back(std::move(finished));
   }
 
   void note_later_uses() const {
     for (const auto& [node, reused] : finished_) {
+      bool& apart = static_cast<FusedBackward&>(*node).keeps_uses_apart;
+      apart |= was_bypassed;  // There is no telling what such an operator used.
       for (size_t i = 0; i < call_.tensors.size(); ++i) {
         const auto is_same = [&](const Tensor& input) { return input.is_same(call_.tensor(i)); };
-        static_cast<FusedBackward&>(*node).keeps_uses_apart |=
-            std::any_of(reused.begin(), reused.end(), is_same);
+        apart |= std::any_of(reused.begin(), reused.end(), is_same);
       }
     }
   }
@@ -209,7 +250,7 @@ class Recorder {
   bool forward_mode_ = c10::AutogradState::get_tls_state().get_fw_grad_mode();
   size_t hook_depth_ = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
   Signature call_;
-  std::unique_ptr<Tape> tape_;
+  std::unique_ptr<Tape> tape_ = new_tape();
   std::vector<Tape::Finished> finished_;
 };
 

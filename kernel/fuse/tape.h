@@ -27,7 +27,7 @@ struct Step {
   bool returns_target;
 };
 
-// How to run a tape. add2/_fuse/schedule.py works it out, once.
+// How to run a tape. add2/_fuse/tape.py works it out, once.
 struct Schedule {
   py::object details;  // Its run() is used unless `launches` are all that there is to do.
   std::optional<std::vector<const Launch*>> launches;
@@ -126,6 +126,15 @@ class Tape {
       workspace_.memories[memory] = {}, is_promised_[memory] = false;
     for (Value& value : values_) {
       if (!workspace_.memories[value.memory].storage) value.tensor.reset();
+    }
+  }
+
+  // Gives the promises that are still held zeros, and writes nothing else.
+  void abandon() const {
+    for (const int64_t memory : alive()) {
+      const c10::Storage& storage = workspace_.memories[memory].storage;
+      fulfil(storage);
+      tensor_on(storage, at::kByte, {int64_t(storage.nbytes())}, {1}).zero_();
     }
   }
 
