@@ -110,6 +110,37 @@ def test_what_torch_does_as_well_is_left_to_it(device):
     assert add2.stats()["copy"].left > 0
 
 
+def is_taken(name, device, call, *operands):
+    with taking(device, Appetite.GAINS):
+        call(*operands)
+    return add2.stats()[name].taken > 0
+
+
+def test_the_cpu_takes_what_it_wins():
+    x, tall, short = torch.ones(512, 512), torch.ones(3, 2**14), torch.ones(64)
+    for name, call, wins, loses in [
+        ("add", torch.add, (short, short), (x[:8], x[:8])),
+        ("mul", torch.mul, (x, x.half()), (x, x[0].half())),
+        ("mul", torch.mul, (x[:8, ::2], x[0, ::2].half()), (x[:, ::2], x[:, ::2].half())),
+        ("copy", torch.Tensor.contiguous, (x.T,), (tall.T,)),
+        ("neg", lambda x, out: torch.neg(x, out=out), (x.T, x * 1), (short, short * 1)),
+        ("where", lambda x: torch.where(x > 0, x, x), (x[:, ::2],), (short[::2],)),
+    ]:
+        assert is_taken(name, "cpu", call, *wins) and not is_taken(name, "cpu", call, *loses), name
+
+
+@pytest.mark.cuda
+def test_a_gpu_takes_what_it_wins():
+    x = torch.ones(2048, 2048, device="cuda")
+    for name, call, wins, loses in [
+        ("silu", F.silu, (x[:, :1024],), (x[:64, :1024],)),
+        ("div", torch.div, (x, x[0]), (x[:64], x[0])),
+        ("where", torch.where, (x[0] > 0, x, x), (x > 0, x, x)),
+    ]:
+        assert is_taken(name, "cuda", call, *wins), name
+        assert not is_taken(name, "cuda", call, *loses), name
+
+
 def test_random_calls(device):
     counts = fuzz_enable(device, seed=1, cases=1500 if device == "cuda" else 4000)
     idle = {name for name, x in counts.items() if not x.taken}

@@ -76,10 +76,7 @@ inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   if (!may_round_as_cuda(self) || !other.is_cpu() || other.dim() > 0) {
     const Argument inputs[] = {{"self", self}, {"other", other}};
     const Mapping mapping(offer, inputs, common);
-    // A thread of the scattered route has eight divisions in a row to wait for.
-    const bool is_small =
-        c10::multiply_integers(mapping.call().shape()) <= cuda::tuning::kStridedAbove;
-    return self.is_cuda() && minds_speed() && is_small ? std::nullopt : mapping.run(Div{});
+    return minds_speed() && mapping.is_small_for_a_gpu() ? std::nullopt : mapping.run(Div{});
   }
   // torch's CUDA kernel multiplies by the reciprocal of a number, which it takes in double.
   check_memory("div", {"other", other});
@@ -131,7 +128,8 @@ Taken activate(const Offer& offer, c10::ArrayRef<Argument> inputs, const Op& op 
     return std::nullopt;
   }
   const Mapping mapping(offer, inputs, first.scalar_type());
-  return minds_speed() && mapping.is_dense() ? std::nullopt : mapping.run(op);
+  if (minds_speed() && (mapping.is_dense() || mapping.is_small_for_a_gpu())) return std::nullopt;
+  return mapping.run(op);
 }
 
 template <class Op>

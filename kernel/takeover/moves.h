@@ -3,7 +3,6 @@
 
 #include <ATen/ScalarOps.h>
 
-#include "add2/functors/moves.h"
 #include "arithmetic.h"
 
 namespace add2::takeover {
@@ -39,7 +38,10 @@ inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& se
       !are_alike(offer, {inputs + 1, 2}) || is_wrapped_number(condition)) {
     return std::nullopt;
   }
-  return Mapping(offer, inputs, self.scalar_type()).run(Where{}, Elements::Bits);
+  const Mapping mapping(offer, inputs, self.scalar_type());
+  // A mask is no cast to torch's GPU kernel, which is vectorised for dense operands.
+  if (minds_speed() && offer.device.is_cuda() && mapping.is_dense()) return std::nullopt;
+  return mapping.run(Where{}, Elements::Bits);
 }
 
 // On the host, and narrowed as torch narrows it. Nothing if it does not fit.

@@ -8,6 +8,7 @@
 #include "add2/cpu/launch.h"
 #include "add2/cuda/table.h"
 #include "add2/cuda/tuning.h"
+#include "add2/functors/moves.h"
 #include "trust.h"
 
 namespace add2::takeover {
@@ -68,7 +69,8 @@ class Mapping {
       : offer_(offer),
         inputs_(inputs),
         out_{"out", offer.out ? *offer.out : inputs[0].tensor},
-        call_(offer.row.name, inputs, common, offer.out ? &out_ : nullptr) {}
+        call_(offer.row.name, inputs, common, offer.out ? &out_ : nullptr),
+        numel_(c10::multiply_integers(call_.shape())) {}
 
   const Call& call() const { return call_; }
 
@@ -85,17 +87,17 @@ class Mapping {
            });
   }
 
-  bool casts() const {
-    return out_dtype() != call_.dtype() ||
-           std::any_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
-             return input.tensor.dim() > 0 && input.tensor.scalar_type() != call_.dtype();
-           });
+  // Such a call is scattered, and each thread then has eight results in a row to wait for. Only
+  // cheap arithmetic can afford that.
+  bool is_small_for_a_gpu() const {
+    return offer_.device.is_cuda() && numel_ <= cuda::tuning::kStridedAbove;
   }
 
   template <class Op>
   Taken run(const Op& op, Elements elements = Elements::Values) const {
-    const int64_t numel = c10::multiply_integers(call_.shape());
-    if (numel == 0 || (minds_speed() && !gains<Op>(numel))) return std::nullopt;
+    if (numel_ == 0) return std::nullopt;
+    if (minds_speed() && !(offer_.device.is_cuda() ? gains_on_gpu<Op>() : gains_on_cpu<Op>()))
+      return std::nullopt;
     // torch warns as it resizes an `out` that holds something.
     if (offer_.out && (call_.may_race() || (offer_.out->sizes() != call_.shape() &&
                                             (offer_.in_place || offer_.out->numel() > 0)))) {
@@ -107,7 +109,7 @@ class Mapping {
                               ? key.common
                               : engine_dtype(inputs_[i].tensor.scalar_type(), elements);
     }
-    const bool is_large = numel > cuda::tuning::kCompiledAbove;
+    const bool is_large = numel_ > cuda::tuning::kCompiledAbove;
     if (!is_large && minds_speed() && call_.shape().size() > cuda::kUsualRank) return std::nullopt;
     if (!offer_.has_kernel<Op>(key, is_large && (casts() || !is_dense())) || !offer_.is_trusted())
       return std::nullopt;
@@ -123,24 +125,47 @@ class Mapping {
     return offer_.out ? offer_.out->scalar_type() : call_.dtype();
   }
 
+  template <class Predicate>
+  bool any_input(const Predicate& holds) const {
+    return std::any_of(inputs_.begin(), inputs_.end(), [&](auto& x) { return holds(x.tensor); });
+  }
+
+  // A mask counts too.
+  bool is_cast(const Tensor& input) const {
+    return input.dim() > 0 && input.scalar_type() != call_.dtype();
+  }
+
+  bool casts() const {
+    return out_dtype() != call_.dtype() || any_input([&](auto& x) { return is_cast(x); });
+  }
+
+  // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
+  // ones, and the cache's help on those that are walked backwards. In between it is a draw for add,
+  // but for elements of 8 bytes, and a loss of up to a fifth for the rest.
   template <class Op>
-  bool gains(int64_t numel) const {
-    if (offer_.device.is_cuda()) {
-      // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
-      // ones, and the cache's help on those that are walked backwards. In between it is a draw for
-      // add, but for elements of 8 bytes, and a loss of up to a fifth for the rest.
-      const int64_t size = c10::elementSize(call_.dtype());
-      if (numel <= (1 << 16) || numel * size >= cuda::tuning::kBackwardsBytes) return true;
-      return (std::is_same_v<Op, Add> && size < 8) || casts() || !is_dense();
+  bool gains_on_gpu() const {
+    const int64_t size = c10::elementSize(call_.dtype());
+    if (numel_ <= (1 << 16) || numel_ * size >= cuda::tuning::kBackwardsBytes) return true;
+    return (std::is_same_v<Op, Add> && size < 8) || casts() || !is_dense();
+  }
+
+  // torch's CPU kernels select one element at a time, cast an input by copying it, and walk a
+  // transposed one a line for each element. Gaps cost us a copy of our own.
+  template <class Op>
+  bool gains_on_cpu() const {
+    const bool is_large = numel_ > cpu::tuning::kGrainElements;
+    const auto has_gaps = [&] { return any_input([](auto& x) { return span_of(x) > x.numel(); }); };
+    if (std::is_same_v<Op, Where>) return is_large || !has_gaps();
+    if (Op::kInputs > 1) {
+      if (!is_large) return casts() || (call_.is_simple() && numel_ <= cpu::tuning::kTakenDense);
+      if (any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; }) && !has_gaps())
+        return true;
     }
-    // torch's CPU kernels cast by copying, and walk a transposed input a line for each element.
-    if ((casts() && inputs_.size() > 1) ||
-        (call_.is_simple() && numel <= cpu::tuning::kGrainElements))
-      return true;
-    return numel > cpu::tuning::kGrainElements &&
-           std::any_of(inputs_.begin(), inputs_.end(), [&](const Argument& input) {
-             return input.tensor.numel() == numel && out_.tensor.numel() == numel &&
-                    fastest_dim(input.tensor) != fastest_dim(out_.tensor);
+    const Tensor& model = out_.tensor;
+    return is_large && model.numel() == numel_ && any_input([&](const Tensor& x) {
+             const int64_t own = fastest_dim(x), other = fastest_dim(model);
+             return x.numel() == numel_ && own != other &&
+                    std::min(x.size(own), model.size(other)) >= cpu::tuning::kTakenSide;
            });
   }
 
@@ -148,6 +173,7 @@ class Mapping {
   c10::ArrayRef<Argument> inputs_;
   Argument out_;
   Call call_;
+  int64_t numel_;
 };
 
 }  // namespace add2::takeover

@@ -46,4 +46,12 @@ constexpr int64_t kPrefetchColumns = 8;
 // tenth faster.
 constexpr int64_t kStagingBytes = 128 << 10;
 
+// enable() takes dense calls of one dtype up to this size, at 1.0x to 1.1x. Longer ones are a draw
+// at best.
+constexpr int64_t kTakenDense = 2048;
+
+// It takes transposes whose sides are at least this long. Those run at 1.3x or more, and shorter
+// ones at as little as 0.35x.
+constexpr int64_t kTakenSide = 8;
+
 }  // namespace add2::cpu::tuning

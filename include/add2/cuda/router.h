@@ -120,7 +120,8 @@ class Router : Launcher {
       start_scattered<kAnyRank>(Route::Untyped, part, operands, *this);
     };
     const bool is_large = size > tuning::kPatchedAbove || plan.bytes() > tuning::kPatchedBytes;
-    is_large&& suits_patches(plan) ? for_each_patched(plan, scatter) : scatter(plan);
+    if (is_large && suits_patches(plan)) return for_each_patched(plan, scatter);
+    scatter(plan);
   }
 
   // False if none of the `allowed` routes can take the plan.
