@@ -25,7 +25,10 @@ ARCHITECTURE = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.
 class Installation:
     def __init__(self, folder):
         self.folder, self.site = folder, folder / "site"
-        self.variables = {"PYTHONPATH": self.site, **ARCHITECTURE}
+        # Optimising would take three times as long, and is not what is tested here.
+        (folder / "unoptimised").write_text('"$@" -O0\n')
+        compiler = f"sh {folder / 'unoptimised'} {os.environ.get('CXX', 'c++')}"  # As ccache is.
+        self.variables = {"PYTHONPATH": self.site, "CXX": compiler, **ARCHITECTURE}
 
     def python(self, code):
         return run_python(code, cwd=self.folder, **self.variables)
@@ -53,9 +56,8 @@ def installed(tmp_path_factory):
     installation = Installation(folder)
     options = ["--no-index", "--no-deps", "--no-cache-dir", "--target", installation.site]
     sdist = next(folder.glob("*.tar.gz"))
-    launched = f"env {os.environ.get('CXX', 'c++')}"  # As `ccache g++` is.
     pip = [sys.executable, "-m", "pip", "install", *options, sdist]
-    run(*pip, cwd=folder, CXX=launched, **ARCHITECTURE)
+    run(*pip, cwd=folder, **installation.variables)
     return installation
 
 
@@ -108,7 +110,8 @@ def test_jit_cures_a_changed_torch_after_a_killed_build_and_twice_at_once(instal
             while victim.poll() is None and not any(cache.glob("jit/*/build.ninja")):
                 time.sleep(0.1)
             time.sleep(1)
-            os.killpg(victim.pid, signal.SIGKILL)
+            victim.kill()
+            os.killpg(victim.pid, signal.SIGTERM)  # ninja then stops its compilers.
         assert victim.returncode == -signal.SIGKILL
         with ThreadPoolExecutor() as pool:
             outputs = list(pool.map(installed.python, [code, code]))

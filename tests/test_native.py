@@ -25,7 +25,7 @@ ROUTES = {
 
 def test_random_plans_under_sanitizers(tmp_path):
     flags = (
-        "-std=c++17 -O1 -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing"
+        "-std=c++17 -Og -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing"
     )
     sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {sanitizers}")
