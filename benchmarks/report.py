@@ -14,20 +14,6 @@ DOCS = HERE.parent / "docs"
 # <!-- name.json: group; group --> ... <!-- end -->. Without groups, all of them.
 SECTION = re.compile(r"(<!-- (\w+\.json)(?:: ([^>]*))? -->\n).*?(<!-- end -->)", re.DOTALL)
 
-HEADLINE_CASES = (
-    "dense",
-    "offset",
-    "fp32 + bf16",
-    "row bias",
-    "conv bias",
-    "attention mask",
-    "row slice",
-    "heads swapped",
-    "a + b.T",
-    "NCHW + NHWC",
-    "r + g * u, gate [B, 1, D]",
-)
-
 
 def fill(section: re.Match[str]) -> str:
     start, name, groups, end = section.groups()
@@ -42,9 +28,8 @@ def fill(section: re.Match[str]) -> str:
 def draw_chart() -> None:
     from plot import plot
 
-    results = Results.read(HERE / "data" / "compare.json")
-    rows = {row.case: row for row in results.rows}
-    plot(results, DOCS / "layouts.png", [rows[case] for case in HEADLINE_CASES])
+    results = Results.read(HERE / "data" / "models.json")
+    plot(results, DOCS / "models.png", [row for row in results.rows if row.group == "inference"])
 
 
 def main() -> None:
