@@ -4,7 +4,7 @@
 #include "add2/backends.h"
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
+#include <emmintrin.h>
 #define ADD2_X86
 #define ADD2_AVX2 __attribute__((target("avx2,fma,f16c"), flatten))
 #define ADD2_AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"), flatten))
@@ -28,29 +28,45 @@ struct HalfLanes {
 };
 
 #ifdef ADD2_X86
+// The instructions are spelled out, because reading <immintrin.h> would take two fifths of the time
+// that a kernel needs to compile. `$0` rounds to the nearest.
 template <>
 struct HalfLanes<Isa::Avx2> {
   static constexpr int kCount = 8;
+  using Floats = float __attribute__((vector_size(4 * kCount)));
+  using Halves = short __attribute__((vector_size(2 * kCount)));
+
   ADD2_AVX2 static void widen(float* to, const Half* from) {
-    _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+    Floats wide;
+    asm("vcvtph2ps %1, %0" : "=x"(wide) : "m"(*reinterpret_cast<const Half(*)[kCount]>(from)));
+    memcpy(to, &wide, sizeof wide);
   }
   ADD2_AVX2 static void narrow(Half* to, const float* from) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                     _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT));
+    Floats wide;
+    memcpy(&wide, from, sizeof wide);
+    Halves narrowed;
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrowed) : "x"(wide));
+    memcpy(to, &narrowed, sizeof narrowed);
   }
 };
 
 template <>
 struct HalfLanes<Isa::Avx512> {
   static constexpr int kCount = 16;
+  using Floats = float __attribute__((vector_size(4 * kCount)));
+  using Halves = short __attribute__((vector_size(2 * kCount)));
+
   ADD2_AVX512 static void widen(float* to, const Half* from) {
-    _mm512_storeu_ps(to, _mm512_maskz_cvtph_ps(
-                             0xFFFF, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+    Floats wide;
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const Half(*)[kCount]>(from)));
+    memcpy(to, &wide, sizeof wide);
   }
   ADD2_AVX512 static void narrow(Half* to, const float* from) {
-    _mm256_storeu_si256(
-        reinterpret_cast<__m256i*>(to),
-        _mm512_maskz_cvtps_ph(0xFFFF, _mm512_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT));
+    Floats wide;
+    memcpy(&wide, from, sizeof wide);
+    Halves narrowed;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(narrowed) : "v"(wide));
+    memcpy(to, &narrowed, sizeof narrowed);
   }
 };
 
