@@ -303,6 +303,32 @@ def test_an_error_comes_after_the_writes_before_it(device):
         function(x.requires_grad_(), x)
 
 
+def test_each_number_is_converted_or_refused_as_torch_does(device):
+    def function(x, mask, number):
+        return (x + x).masked_fill(mask, number)
+
+    x, fused = torch.arange(4, dtype=torch.uint8, device=device), add2.fuse(function)
+    mask = x > 1
+    assert kernels_run(lambda: fused(x, mask, 3)) == 1
+    for number in (5, 200, 2.5, 0.0, -1):
+        assert_same(fused(x, mask, number), function(x, mask, number))
+    for number in (300, 300.0, -200.5):
+        with pytest.raises(RuntimeError, match="overflow"):
+            fused(x, mask, number)
+
+
+def test_tensors_that_no_operator_makes(device):
+    def function(x):
+        result = x * x
+        result[0], result[1, 1] = 3, 0.5
+        return result + torch.zeros_like(x, requires_grad=True)
+
+    x = random((3, 4), device=device)
+    result = add2.fuse(function)(x)
+    assert_same(result.detach(), function(x).detach())
+    assert result.requires_grad
+
+
 def test_two_tensors_of_one_array():
     def function(a, b):
         a.add_(1)

@@ -148,6 +148,8 @@ def formula_of(op: Op) -> Formula | None:
     views = [*op.inputs, result]
     if any(x.dtype.is_complex or x.numel == 0 or x.dtype not in CPP_TYPES for x in views):
         return None
+    if _is_integer(result.dtype) and any(isinstance(x, float) for x in op.arguments.values()):
+        return None  # torch truncates the number, or raises, by its value.
     if op.device.type == "cpu" and not _is_exact_on_cpu(op):
         return None
     if op.name in _JOINS:
@@ -172,6 +174,10 @@ CPP_TYPES = {
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Slot | int | float)
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype != torch.bool
 
 
 def _is_exact_on_cpu(op: Op) -> bool:
@@ -214,14 +220,8 @@ def _select(op: Op, result: View) -> Choose | None:
     if name in _COPIES:
         source = arguments[_COPIES[name]]
         # A float that does not fit an integer gives whatever the compiler made of it.
-        truncates = (
-            isinstance(source, View)
-            and source.dtype.is_floating_point
-            and not result.dtype.is_floating_point
-        )
-        return (
-            None if truncates and result.dtype != torch.bool else Choose([], source, result.dtype)
-        )
+        is_float = isinstance(source, View) and source.dtype.is_floating_point
+        return None if is_float and _is_integer(result.dtype) else Choose([], source, result.dtype)
     if (common := _common(op, result)) is None:
         return None
 

@@ -82,7 +82,7 @@ def learn(
         if is_value and isinstance(x, int | float) and not isinstance(x, bool):
             place = next(places)
             # As in kernel/fuse/signature.h. Any other number is part of the signature.
-            if abs(x) <= (65504 if isinstance(x, float) else 127):
+            if abs(x) <= 65504 if isinstance(x, float) else 0 <= x <= 127:
                 markers[place] = 0.3 + place / 61 if isinstance(x, float) else 101 + place
                 return Slot(place)
         return mapped(operand_for, x)
@@ -150,8 +150,12 @@ def learn(
     ]
     found = {x for op in ops for x in op.arguments.values() if isinstance(x, Slot)}
     if len(found) < len(slots) or not all(
-        op.device == device and formulas.formula_of(op) for op in ops
+        op.device == device and formulas.formula_of(op) for op in logger.ops
     ):
+        return None
+    # `x[0] = 1` makes a tensor of its number without an operator.
+    known = {*range(len(tensors)), *(op.results[0].memory for op in ops if not op.writes)}
+    if any(x.memory not in known for op in ops for x in op.inputs):
         return None
 
     targets = {op.results[0].memory for op in ops if op.results[0].memory < len(tensors)}
@@ -164,6 +168,7 @@ def learn(
         made = {op.results[0].memory: op.results[0].nbytes for op in ops}
         is_understood = (
             isinstance(result, Tensor)
+            and not (result.requires_grad and result.is_leaf)  # As zeros_like can make it.
             and results[0].is_dense
             and made.get(results[0].memory) == results[0].nbytes
         )

@@ -101,10 +101,11 @@ struct Signature {
   void read_number(PyObject* object, bool is_value) {
     const auto number = python::as_scalar(object);
     if (!number) return void(is_whole = false);
-    // No dtype overflows at an ordinary number, so none of them is an error unless all are.
-    const double size = std::abs(number->toDouble());
-    const bool is_ordinary =
-        number->isFloatingPoint() ? size <= 65504 : !number->isBoolean() && size <= 127;
+    // No dtype of its kind overflows at an ordinary number, so none is an error unless all are.
+    const double value = number->toDouble();
+    const bool is_ordinary = number->isFloatingPoint()
+                                 ? std::abs(value) <= 65504
+                                 : !number->isBoolean() && 0 <= value && value <= 127;
     if (is_value && !number->isBoolean()) {
       numbers.push_back(number->isFloatingPoint() ? Number(number->toDouble())
                                                   : Number(number->toLong()));
