@@ -210,7 +210,7 @@ def without_the_mode(function):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("hide", [torch.jit.script, without_the_mode])
+@pytest.mark.parametrize("hide", [torch.jit._script.script, without_the_mode])
 def test_operators_that_bypass_the_mode_see_finished_tensors(hide, device):
     def product(x, y):
         return x * y

@@ -114,7 +114,7 @@ ADD2_FN Dual clamp(Dual input, Dual lower, Dual upper) {
   const bool takes_low = x < low && (kIsTangent    ? !(low > high)
                                      : kSplitsTies ? low <= high
                                                    : low < high);
-  const bool takes_high = low > high || x > high;
+  const bool takes_high = low > high || (x > high && (kIsTangent || !kSplitsTies || low == low));
   const bool ties_low = kSplitsTies && x == low && low < high;
   const bool ties_high = kSplitsTies && x == high && low < high;
 
