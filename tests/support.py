@@ -111,5 +111,11 @@ def run(*command, cwd=ROOT, timeout=900, **variables):
     return done.stdout
 
 
+def quick_compiler(folder):
+    """A CXX that does not optimise, which takes a third of the time. As ccache, it is a command."""
+    (folder / "unoptimised").write_text('"$@" -O0\n')
+    return f"sh {folder / 'unoptimised'} {os.environ.get('CXX', 'c++')}"
+
+
 def run_python(code, *arguments, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from support import ROOT, run, run_python
+from support import ROOT, quick_compiler, run, run_python
 
 pytestmark = pytest.mark.build
 
@@ -25,10 +25,7 @@ ARCHITECTURE = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.
 class Installation:
     def __init__(self, folder):
         self.folder, self.site = folder, folder / "site"
-        # Optimising would take three times as long, and is not what is tested here.
-        (folder / "unoptimised").write_text('"$@" -O0\n')
-        compiler = f"sh {folder / 'unoptimised'} {os.environ.get('CXX', 'c++')}"  # As ccache is.
-        self.variables = {"PYTHONPATH": self.site, "CXX": compiler, **ARCHITECTURE}
+        self.variables = {"PYTHONPATH": self.site, "CXX": quick_compiler(folder), **ARCHITECTURE}
 
     def python(self, code):
         return run_python(code, cwd=self.folder, **self.variables)
