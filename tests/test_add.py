@@ -201,6 +201,7 @@ def test_gradients_in_place_through_a_view(dtypes, alpha, device):
     assert torch.autograd.gradgradcheck(update_a_column, operands)
 
 
+@pytest.mark.slow
 def test_indices_past_32_bits(device):
     a = torch.ones(2**31 + 1, dtype=torch.int8, device=device)
     add2.add_(a, a)

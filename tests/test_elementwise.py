@@ -41,6 +41,7 @@ def doubles(device, *shapes):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
+@pytest.mark.slow
 def test_every_layout(dtype, device):
     for layout, make in LAYOUTS.items():
         x, y = make(lambda *shape: random(shape, dtype, device))
@@ -264,6 +265,7 @@ def test_a_missing_compiler_is_named(monkeypatch):
 USE = "import add2, torch; print(add2.elementwise('x + 41', inputs=['x'])(torch.ones(1)).item())"
 
 
+@pytest.mark.slow
 def test_the_cache_survives_races_kills_and_corruption(tmp_path):
     def use(**variables):
         assert run_python(USE, ADD2_CACHE_DIR=tmp_path, **variables) == "42.0\n"
@@ -299,6 +301,7 @@ def test_the_cache_survives_races_kills_and_corruption(tmp_path):
     assert len(list(entry.parent.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_containers(tmp_path):
     def use(**variables):
         defaults = {"HOME": tmp_path / "home", "XDG_CACHE_HOME": None, "TMPDIR": tmp_path}

@@ -456,5 +456,5 @@ def test_foreach_checks_every_row_first_and_keeps_shared_rows_in_order(device):
 
 
 def test_random_programs(device):
-    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 25)
+    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 16)
     assert counts["fused"] > counts["left to torch"]

@@ -59,6 +59,7 @@ CALLS = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_million_calls(device):
     # Sixteen bytes lost by any one of the frequent calls would come to more.
     assert int(run_python(CALLS, device)) < 1 << 20

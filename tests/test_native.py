@@ -3,6 +3,8 @@
 import os
 import shlex
 
+import pytest
+
 from support import ROOT, run
 
 ROUTES = {
@@ -23,6 +25,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 def test_random_plans_under_sanitizers(tmp_path):
     flags = (
         "-std=c++17 -Og -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing"

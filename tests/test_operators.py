@@ -17,6 +17,7 @@ WITH_OUT = pytest.mark.parametrize(
 
 @each_operator
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_values_and_strides(op, layout, device):
     for dtype in op.dtypes:
         operands = operands_for(op, layout, dtype, device)

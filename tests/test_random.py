@@ -47,6 +47,7 @@ def test_any_call(device):
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
+@pytest.mark.slow
 def test_narrower_instruction_sets(capability):
     if capability == "avx2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("needs AVX2")

@@ -28,6 +28,7 @@ def test_example(name, said):
 
 
 @pytest.mark.parametrize("how", [[], ["--fuse"]])
+@pytest.mark.slow
 def test_training_follows_the_closed_form(how, device):
     first, last = map(
         float,
@@ -51,6 +52,7 @@ def test_self_check():
     assert "add on cpu: ok" in run(sys.executable, "-m", "add2")
 
 
+@pytest.mark.slow
 def test_compare(device, tmp_path):
     pytest.importorskip("matplotlib")
     data, picture = tmp_path / "results.json", tmp_path / "plot.png"
@@ -69,6 +71,7 @@ def test_compare(device, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_sweep(device):
     sweep = ["benchmarks/sweep.py", "--device", device, "--count", 12, "--largest", 16]
     table = script(*sweep)
@@ -77,6 +80,7 @@ def test_sweep(device):
     assert "Geometric mean of 1 cases" in script(*sweep, "--only", worst)
 
 
+@pytest.mark.slow
 def test_host_arrays_with_numbas_simulator():
     pytest.importorskip("numba")
     table = script(
