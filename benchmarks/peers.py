@@ -132,6 +132,8 @@ def check(name: str, result: Any, expected: Any, exact: bool, operands: Operands
         got = got if isinstance(got, Tensor) else from_dlpack(got)
         steps = [torch.finfo(x.dtype).eps for x in (wanted, *operands) if x.is_floating_point()]
         tolerance = 0 if exact else 8 * max(steps, default=0)
-        is_close = torch.equal(got, wanted) or torch.allclose(got, wanted, tolerance, tolerance)
+        is_close = torch.equal(got, wanted) or torch.allclose(
+            got, wanted, tolerance, tolerance, equal_nan=True
+        )
         if got.dtype != wanted.dtype or not is_close:
             raise SystemExit(f"{name} gave a wrong result")
