@@ -59,6 +59,8 @@ inline Taken masked_fill(const Offer& offer, const Tensor& self, const Tensor& m
       !at::is_expandable_to(mask.sizes(), self.sizes())) {
     return std::nullopt;
   }
+  if (minds_speed() && self.is_cpu() && self.numel() <= cpu::tuning::kTakenFillAbove)
+    return std::nullopt;
   const Taken filler = one_element(value, self.scalar_type());
   if (!filler) return std::nullopt;
   const Argument inputs[] = {{"mask", mask}, {"value", *filler}, {"self", self}};

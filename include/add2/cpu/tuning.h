@@ -50,6 +50,10 @@ constexpr int64_t kStagingBytes = 128 << 10;
 // at best.
 constexpr int64_t kTakenDense = 2048;
 
+// It takes masked_fill above this size. On a Xeon that runs at 4x for 4,000 elements, and at as
+// little as 0.6x for 256.
+constexpr int64_t kTakenFillAbove = 2048;
+
 // It takes transposes whose sides are at least this long. Those run at 1.3x or more, and shorter
 // ones at as little as 0.35x.
 constexpr int64_t kTakenSide = 8;
