@@ -125,6 +125,7 @@ def test_the_cpu_takes_what_it_wins():
         ("copy", torch.Tensor.contiguous, (x.T,), (tall.T,)),
         ("neg", lambda x, out: torch.neg(x, out=out), (x.T, x * 1), (short, short * 1)),
         ("where", lambda x: torch.where(x > 0, x, x), (x[:, ::2],), (short[::2],)),
+        ("masked_fill", lambda x: x.masked_fill(x > 0, 2), (x[:5],), (x[:4],)),
     ]:
         assert is_taken(name, "cpu", call, *wins) and not is_taken(name, "cpu", call, *loses), name
 
