@@ -84,6 +84,17 @@ def modulation() -> Row:
     return Row("forward and backward", "x * (1 + scale) + shift", times, note=note)
 
 
+def maths_on_the_cpu(name: str) -> Row:
+    x = torch.rand(1 << 22) * 4 + 0.1
+    calls = {
+        "add2": partial(add2.elementwise(f"{name}(x)", inputs=("x",)), x),
+        "torch": partial(getattr(torch, name), x),
+    }
+    peers.check("add2", calls["add2"](), calls["torch"](), exact=False)
+    times = race({who: wall_clock(work, 10, "cpu") for who, work in calls.items()}, 15)
+    return Row("maths, 2^22 fp32", name, times, goal=Goal(0.8, "torch"))
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     choices = ["compile", "jiterator", "cupy"]
@@ -113,7 +124,11 @@ def main() -> None:
     calls: dict[str, Work] = {**contenders(x, y, names), "add2.add": partial(add2.add, x, y)}
     times = race({name: wall_clock(work, 500, device) for name, work in calls.items()}, 15)
     results.rows.append(Row("one call", "16 elements", times, goal=Goal(0.667, "add2.add")))
-    results.rows += [with_numbers(device), *([modulation()] if gpu else [])]
+    results.rows.append(with_numbers(device))
+    if gpu:
+        results.rows.append(modulation())
+    else:
+        results.rows += map(maths_on_the_cpu, ("tanh", "log", "log1p", "sin", "erf"))
     results.rows += [
         Row(
             "first use, forward and backward",
