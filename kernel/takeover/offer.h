@@ -156,17 +156,29 @@ class Mapping {
     const bool is_large = numel_ > cpu::tuning::kGrainElements;
     const auto has_gaps = [&] { return any_input([](auto& x) { return span_of(x) > x.numel(); }); };
     if (std::is_same_v<Op, Where>) return is_large || !has_gaps();
-    if (Op::kInputs > 1) {
-      if (!is_large) return casts() || (call_.is_simple() && numel_ <= cpu::tuning::kTakenDense);
-      if (any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; }) && !has_gaps())
-        return true;
-    }
+    if (numel_ <= cpu::tuning::kTakenSmall)
+      return Op::kInputs > 1 && (casts() || call_.is_simple());
+    const int64_t side = shortest_transposed_side();
+    if (side > 0 && side < cpu::tuning::kTakenSide) return false;
+    if (side > 0 && is_large) return true;
+    return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !has_gaps() &&
+           any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; });
+  }
+
+  // Among the full-size inputs that lie across the result; 0 if there are none.
+  int64_t shortest_transposed_side() const {
     const Tensor& model = out_.tensor;
-    return is_large && model.numel() == numel_ && any_input([&](const Tensor& x) {
-             const int64_t own = fastest_dim(x), other = fastest_dim(model);
-             return x.numel() == numel_ && own != other &&
-                    std::min(x.size(own), model.size(other)) >= cpu::tuning::kTakenSide;
-           });
+    if (call_.is_simple() && model.is_contiguous()) return 0;
+    const int64_t along = fastest_dim(model);
+    int64_t shortest = 0;
+    for (const Argument& input : inputs_) {
+      if (model.numel() != numel_ || input.tensor.numel() != numel_) continue;
+      const int64_t across = fastest_dim(input.tensor);
+      if (across == along) continue;
+      const int64_t side = std::min(input.tensor.size(across), model.size(along));
+      shortest = shortest ? std::min(shortest, side) : side;
+    }
+    return shortest;
   }
 
   const Offer& offer_;

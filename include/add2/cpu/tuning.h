@@ -46,9 +46,9 @@ constexpr int64_t kPrefetchColumns = 8;
 // tenth faster.
 constexpr int64_t kStagingBytes = 128 << 10;
 
-// enable() takes dense calls of one dtype up to this size, at 1.0x to 1.1x. Longer ones are a draw
-// at best.
-constexpr int64_t kTakenDense = 2048;
+// Up to this size enable() takes all arithmetic with casts, and dense calls of one dtype. Those are
+// a draw, and leaving them would cost a tenth. Longer calls with gaps run at as little as 0.7x.
+constexpr int64_t kTakenSmall = 2048;
 
 // It takes masked_fill above this size. On a Xeon that runs at 4x for 4,000 elements, and at as
 // little as 0.6x for 256.
