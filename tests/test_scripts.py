@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from add2._build import toolkit
 from support import ROOT, run, run_python
 
 
@@ -107,7 +108,9 @@ def test_two_files_are_a_whole_extension(tmp_path):
         print(torch.equal(c, a + b))
     """
     chosen = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.0"}
-    assert run_python(code, TORCH_EXTENSIONS_DIR=tmp_path, **chosen).endswith("True\n")
+    home = toolkit.find(torch.version.cuda).home  # torch guesses wrong if nvcc is a wrapper.
+    output = run_python(code, TORCH_EXTENSIONS_DIR=tmp_path, CUDA_HOME=home, **chosen)
+    assert output.endswith("True\n")
 
 
 def test_models():
