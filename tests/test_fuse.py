@@ -80,6 +80,18 @@ def test_the_usual_chains(function, kernels, device):
     assert_as_eager(function, operands(device, grad=True))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_inference_mode_fuses_as_much_and_teaches_nothing_wrong(grad, device):
+    inputs = [random((7, 13 + grad), torch.bfloat16, device).requires_grad_() for _ in range(3)]
+    with torch.inference_mode(), torch.set_grad_enabled(grad):
+        result = add2.fuse(norm)(*inputs)
+        assert_same(result, norm(*inputs))
+        assert result.is_inference() and not result.requires_grad
+        assert kernels_run(lambda: add2.fuse(norm)(*inputs)) == 2
+        assert "torch: float" not in add2.fuse(norm).explain(*inputs)
+    assert_as_eager(norm, inputs)
+
+
 def test_only_needed_gradients_are_computed_from_saved_inputs(device):
     q, cos, sin = operands(device)
     saved = []
@@ -327,6 +339,29 @@ def test_tensors_that_no_operator_makes(device):
     result = add2.fuse(function)(x)
     assert_same(result.detach(), function(x).detach())
     assert result.requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_view_at_indices_that_a_tensor_holds(mode, device):
+    def parts(x, at):
+        views = *(x * 2).tensor_split(at), x.narrow(0, at[0], 2), x[at[1]]
+        return [view * 3 for view in views]
+
+    fused, x = add2.fuse(parts), random((9,), device=device)
+    for at in torch.tensor([[2, 5], [1, 8], [6, 7]]):
+        with mode():
+            for actual, expected in zip(fused(x, at), parts(x, at), strict=True):
+                assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("function", [lambda x: (x * 2).sgn(), lambda x: x.sgn() * x + x])
+def test_gradients_that_torch_leaves_unallocated(function, device):
+    fused, x = add2.fuse(function), random((99,), device=device).requires_grad_()
+    for _ in range(2):
+        results = with_gradients(fused, [x]), with_gradients(function, [x])
+        for actual, expected in zip(*results, strict=True):
+            assert_same(actual.clone(), expected.clone())
+    assert "Fused" in fused(x).grad_fn.name()
 
 
 def test_two_tensors_of_one_array():

@@ -71,6 +71,8 @@ class Gradients:
                 self._known.clear()
             with Logger(given) as logger:
                 gradients = self._by_autograd(saved, grads, needed, numbers, apart)
+            if not logger.can_replay:
+                return gradients
             views = [None if x is None else logger.view_of(x) for x in gradients]
             del gradients
             self._known[key] = (

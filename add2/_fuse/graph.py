@@ -72,6 +72,7 @@ class Logger(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.ops: list[Op] = []
+        self.can_replay = True  # Not after one of torch's lazy zeros, which have no memory.
         self._admit = admit
         self._memories: dict[StorageWeakRef, tuple[int, int]] = {}
         self.inputs = [self.view_of(x) for x in inputs]
@@ -103,6 +104,7 @@ class Logger(TorchDispatchMode):
         result = function(*args, **kwargs or {})
 
         tensors = [x for x in leaves(result) if isinstance(x, Tensor)]
+        self.can_replay &= not any(x._is_zerotensor() for x in tensors)
         devices = {x.device for x in (*leaves(arguments), *tensors) if isinstance(x, Tensor)}
         pair = args[:2]
         promotes = len(pair) == 2 and all(isinstance(x, Tensor | int | float) for x in pair)

@@ -98,7 +98,8 @@ def learn(
         {name: stand_in(x, has_numbers) for name, x in kwargs.items()},
     )
     device = tensors[0].device
-    tracked = [x.requires_grad and torch.is_grad_enabled() for x in tensors]
+    has_grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    tracked = [x.requires_grad and has_grad for x in tensors]
     if any(tracked) and (roles.writes(function) or kwargs.get("inplace")):
         return None
 
@@ -112,7 +113,12 @@ def learn(
         return _filled_in(x, scratch, markers)
 
     saved: list[int] = []
-    with torch._C.DisableTorchFunction():
+    # In inference mode the logger would be shown `float` and its like, not what they consist of.
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_grad),
+    ):
         scratch = [
             torch.empty_strided(
                 x.shape, x.stride(), dtype=x.dtype, device=device, requires_grad=is_tracked
@@ -184,6 +190,9 @@ def learn(
 
     flows = any(x.requires_grad for x in returned)
     used = {x.memory for op in ops for x in op.inputs} | {x.memory for x in results}
+    # `tensor_split` reads a tensor of indices without an operator.
+    if any(x.dtype == torch.int64 and i not in used | targets for i, x in enumerate(tensors)):
+        return None
     step = Step(
         kind, function, template, next(places), device, logger.inputs, ops, results,
         torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,

@@ -59,7 +59,8 @@ struct Signature {
   // With `has_numbers`, a number that is an argument by itself is a value, and not a size or an
   // axis.
   void read(PyObject* function, PyObject* args, PyObject* keywords, bool has_numbers) {
-    words.assign({reinterpret_cast<intptr_t>(function), c10::GradMode::is_enabled(),
+    words.assign({reinterpret_cast<intptr_t>(function),
+                  c10::GradMode::is_enabled() && !c10::InferenceMode::is_enabled(),
                   int(c10::get_default_dtype_as_scalartype())});
     tensors.clear(), numbers.clear(), is_whole = true;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args); ++i)
