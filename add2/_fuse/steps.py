@@ -191,7 +191,7 @@ def learn(
     flows = any(x.requires_grad for x in returned)
     used = {x.memory for op in ops for x in op.inputs} | {x.memory for x in results}
     # `tensor_split` reads a tensor of indices without an operator.
-    if any(x.dtype == torch.int64 and i not in used | targets for i, x in enumerate(tensors)):
+    if any(x.dtype == torch.int64 and i not in used for i, x in enumerate(tensors)):
         return None
     step = Step(
         kind, function, template, next(places), device, logger.inputs, ops, results,

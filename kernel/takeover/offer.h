@@ -168,11 +168,11 @@ class Mapping {
   // Among the full-size inputs that lie across the result; 0 if there are none.
   int64_t shortest_transposed_side() const {
     const Tensor& model = out_.tensor;
-    if (call_.is_simple() && model.is_contiguous()) return 0;
+    if (model.numel() != numel_ || (call_.is_simple() && model.is_contiguous())) return 0;
     const int64_t along = fastest_dim(model);
     int64_t shortest = 0;
     for (const Argument& input : inputs_) {
-      if (model.numel() != numel_ || input.tensor.numel() != numel_) continue;
+      if (input.tensor.numel() != numel_) continue;
       const int64_t across = fastest_dim(input.tensor);
       if (across == along) continue;
       const int64_t side = std::min(input.tensor.size(across), model.size(along));

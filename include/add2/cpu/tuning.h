@@ -46,8 +46,8 @@ constexpr int64_t kPrefetchColumns = 8;
 // tenth faster.
 constexpr int64_t kStagingBytes = 128 << 10;
 
-// Up to this size enable() takes all arithmetic with casts, and dense calls of one dtype. Those are
-// a draw, and leaving them would cost a tenth. Longer calls with gaps run at as little as 0.7x.
+// Up to this size enable() takes all arithmetic with casts; longer calls with gaps run at as little
+// as 0.7x. It also takes dense calls of one dtype, which are a draw: leaving them costs a tenth.
 constexpr int64_t kTakenSmall = 2048;
 
 // It takes masked_fill above this size. On a Xeon that runs at 4x for 4,000 elements, and at as
