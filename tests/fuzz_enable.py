@@ -108,7 +108,8 @@ class Case:
             [min(n, 70) for n in [*self.shape[:3], 1, 3, 2][:3]] + [self.rng.choice([1, 3, 8])]
         )
         x = x.contiguous(memory_format=torch.channels_last) if self.rng.random() < 0.3 else x
-        if self.rng.random() < 0.5:
+        # Without channels, torch's CUDA batch norm divides by zero, which kills the process.
+        if self.rng.random() < 0.5 or x.numel() == 0:
             return "upsample_nearest2d", [x, [2 * n for n in x.shape[2:]]], {}
         columns = [self.view([x.shape[1]], x.dtype) for _ in range(4)]
         return "native_batch_norm", [x, *columns, False, 0.1, 1e-5], {}

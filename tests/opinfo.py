@@ -60,7 +60,8 @@ def compare(device, keep=lambda index, op: True, samples_each=None):
     from torch.testing._internal.common_methods_invocations import op_db
 
     rng, total, different = random.Random(0), 0, set()
-    with support.taking(device), warnings.catch_warnings():
+    repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
+    with support.taking(device), repeatable, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "add2")
         for index, op in enumerate(op_db):

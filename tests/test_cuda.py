@@ -73,8 +73,12 @@ def test_a_call_allocates_its_output_and_nothing_else():
     [
         ("dense", "Flat"),
         ("offset", "Offset"),
-        *((name, "Strided") for name in ("row", "odd column", "odd row", "large step 2")),
+        *(
+            (name, "Strided")
+            for name in ("row", "7x7 bias", "odd column", "odd row", "large step 2")
+        ),
         *((name, "Tiled") for name in ("transposed", "odd transposed", "reversed")),
+        ("large odd transposed", "Skewed"),
         *((name, "Narrow") for name in ("channels last", "RGB")),
         *((name, "Scattered") for name in ("small", "step 5", "rank 12")),
     ],

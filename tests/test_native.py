@@ -18,6 +18,7 @@ ROUTES = {
     "broadcast",
     "tiled_packs",
     "tiled_elements",
+    "skewed",
     "narrow_interleaved",
     "narrow_planar",
     "batched",

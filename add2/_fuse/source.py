@@ -15,7 +15,7 @@ _TEMPLATE = """\
 #include "add2/functors/steps.h"
 namespace add2::steps {{
 struct Program : Functor<{inputs}, {outputs}> {{
-  static constexpr bool kTakesNumbers = false;
+  static constexpr bool kTakesNumbers = false, kIsHeavy = true;
   Scalar number[{numbers} + 1];
   ADD2_FN auto operator()({parameters}) const {{
 {body}

@@ -36,6 +36,9 @@ struct Functor {
   // loops for float32 with 16-bit floats, and 256-bit vectors, which stream 5% faster than wider.
   static constexpr bool kIsCheap = false;
 
+  // Whether its arithmetic keeps a GPU about as busy as its memory does.
+  static constexpr bool kIsHeavy = false;
+
   // False gives it only a baseline loop on the CPU, which is enough to test what is around it.
   static constexpr bool kIsForCpus = true;
 

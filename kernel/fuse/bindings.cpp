@@ -25,7 +25,7 @@ py::object rehearse(py::handle function, py::handle args, py::handle keywords, p
   py::list memories;
   for (const py::handle tensor : watched(result))
     memories.append(tape.memory_of(tensor.cast<Tensor>()));
-  return py::make_tuple(result, tape.schedule(tape.alive()), tape.numbers(),
+  return py::make_tuple(result, tape.schedule(tape.alive()).object, tape.numbers(),
                         recorder.asked_for_shapes, memories);
 }
 

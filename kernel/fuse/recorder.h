@@ -80,13 +80,13 @@ class Recorder {
     if (call_.tensors.empty() && call_.is_whole) return run();
     note_later_uses();
 
-    py::object step =
-        role >= Role::Pointwise && may_record() ? step_for(function, args, keywords) : py::none();
-    const Step* known = step.is_none() ? nullptr : &step.cast<const Step&>();
+    Held<Step> step =
+        role >= Role::Pointwise && may_record() ? step_for(function, args, keywords) : Held<Step>();
+    const Step* known = step.value;
     const bool writes = known ? known->kind == Step::Kind::Write
                               : role == Role::Writes || has_target(keywords) ||
                                     (role >= Role::Pointwise && writes_by_name(function));
-    if (known && (!writes || may_write(*known))) return record(std::move(step), *known, run);
+    if (known && (!writes || may_write(*known))) return record(std::move(step), run);
 
     if (rehearses_) PyErr_SetNone(stop.ptr()), throw py::error_already_set();
     const bool only_reads = role != Role::Unknown && !writes && call_.is_whole;
@@ -163,7 +163,7 @@ class Recorder {
   }
 
   // None if torch is to run the call. So it is if the call is wrong, and the error is then torch's.
-  py::object step_for(py::handle function, py::handle args, PyObject* keywords) {
+  Held<Step> step_for(py::handle function, py::handle args, PyObject* keywords) {
     try {
       return known_steps.find(call_.words, [&] {
         return planner.attr("learn")(
@@ -172,7 +172,7 @@ class Recorder {
       });
     } catch (const py::error_already_set& error) {
       if (rehearses_ || !error.matches(PyExc_Exception)) throw;
-      return py::none();
+      return {};
     }
   }
 
@@ -189,7 +189,8 @@ class Recorder {
   }
 
   template <class Run>
-  py::object record(py::object step, const Step& known, const Run& run) {
+  py::object record(Held<Step> step, const Run& run) {
+    const Step& known = *step.value;
     // A backward pass reads the tape's inputs, so a tape that has a node has no writes.
     const bool ends_tape = tape_->length() >= kMaxSteps ||
                            tape_->device() != call_.tensor(0).device() ||

@@ -15,14 +15,23 @@ namespace add2::fuse {
 
 using Words = std::vector<int64_t>;
 
-// A memo from words to Python objects, which starts again when it is full.
+// A Python object, and the T in it. Asking pybind11 for that at every use would cost a lookup.
+template <class T>
+struct Held {
+  py::object object = py::none();
+  const T* value = nullptr;
+};
+
+// A memo from words to Python objects that are a T or None. It starts again when it is full.
+template <class T>
 class Memo {
  public:
   template <class Make>
-  py::object find(const Words& key, const Make& make) {
+  Held<T> find(const Words& key, const Make& make) {
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
     const Words own_key = key;  // Making it runs Python, and so perhaps other threads.
-    py::object made = make();
+    Held<T> made{make()};
+    made.value = made.object.template cast<const T*>();
     if (known_.size() >= kCapacity) clear();
     known_.emplace(own_key, made);
     return made;
@@ -40,7 +49,7 @@ class Memo {
     }
   };
 
-  std::unordered_map<Words, py::object, Hash> known_;
+  std::unordered_map<Words, Held<T>, Hash> known_;
 };
 
 // Whether a fused kernel could be given this tensor.

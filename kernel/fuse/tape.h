@@ -35,7 +35,8 @@ struct Schedule {
 };
 
 // Never destroyed: they hold Python objects.
-inline Memo &known_steps = *new Memo, &known_schedules = *new Memo;
+inline auto& known_steps = *new Memo<Step>;
+inline auto& known_schedules = *new Memo<Schedule>;
 
 class Tape {
  public:
@@ -50,16 +51,17 @@ class Tape {
   at::Device device() const { return device_; }
   const std::vector<Number>& numbers() const { return numbers_; }
 
-  void record(py::object step, const Signature& call) {
+  void record(Held<Step> step, const Signature& call) {
+    if (is_empty()) make_room();
     device_ = call.tensor(0).device();
     c10::SmallVector<int64_t, 8> operands;
     for (size_t i = 0; i < call.tensors.size(); ++i) operands.push_back(value_of(call.tensor(i)));
-    const Step& known = step.cast<const Step&>();
+    const Step& known = *step.value;
     trace_.push_back(known.id);
     trace_.insert(trace_.end(), operands.begin(), operands.end());
     numbers_.insert(numbers_.end(), call.numbers.begin(), call.numbers.end());
     has_writes_ |= known.kind == Step::Kind::Write;
-    steps_.push_back(std::move(step));
+    steps_.push_back(std::move(step.object));
   }
 
   // The results of the step that was recorded last.
@@ -101,9 +103,11 @@ class Tape {
   }
 
   // `views` are the values, besides promises, that are outputs of the node.
-  py::object schedule(const Words& wanted, const Words& views = {}) const {
+  Held<Schedule> schedule(const Words& wanted, const Words& views = {}) const {
     const bool is_tangled = has_writes_ && storages_overlap();
-    Words key = trace_;
+    Words key;
+    key.reserve(trace_.size() + 1 + wanted.size() + views.size());
+    key = trace_;
     key.push_back(is_tangled ? -3 : -2);
     key.insert(key.end(), wanted.begin(), wanted.end());
     for (const int64_t value : views) key.push_back(-4 - value);
@@ -148,11 +152,11 @@ class Tape {
   Finished finish(py::handle log) {
     const Words wanted = alive();
     if (wanted.empty() && !has_writes_) return {};
-    const py::object planned = schedule(wanted, node_ ? adopt_views() : Words());
+    const Held<Schedule> planned = schedule(wanted, node_ ? adopt_views() : Words());
     run(planned, wanted, log);
     if (!node_) return {};
 
-    const Schedule& known = planned.cast<const Schedule&>();
+    const Schedule& known = *planned.value;
     Finished finished{node_};
     Tensors uses, saved;
     for (const int value : known.uses) {
@@ -184,6 +188,13 @@ class Tape {
     Tensor outside = {};  // If no step made it.
     bool is_view = false;
   };
+
+  // Growing step by step is a good part of what a short function costs.
+  void make_room() {
+    constexpr size_t kSteps = 12;
+    trace_.reserve(4 * kSteps), steps_.reserve(kSteps), values_.reserve(kSteps);
+    workspace_.memories.reserve(kSteps);
+  }
 
   int64_t value_of(const Tensor& tensor) {
     for (size_t i = 0; i < values_.size(); ++i) {
@@ -235,8 +246,8 @@ class Tape {
            }) != spans.end();
   }
 
-  void run(const py::object& planned, const Words& wanted, py::handle log) {
-    const Schedule& known = planned.cast<const Schedule&>();
+  void run(const Held<Schedule>& planned, const Words& wanted, py::handle log) {
+    const Schedule& known = *planned.value;
     if (log) log.attr("append")(known.details);
     for (const int64_t memory : wanted) fulfil(workspace_.memories[memory].storage);
     if (!known.launches) return void(known.details.attr("run")(Workspace(workspace_), numbers_));

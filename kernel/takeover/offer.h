@@ -140,13 +140,17 @@ class Mapping {
   }
 
   // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
-  // ones, and the cache's help on those that are walked backwards. In between it is a draw for add,
-  // but for elements of 8 bytes, and a loss of up to a fifth for the rest.
+  // ones, and the cache's help on those that are walked backwards. In between it is a loss of up to
+  // a fifth, but for add. That is a draw until it crowds the cache, where a repeated call loses a
+  // third. Elements of 8 bytes in the cache gain nothing from packs, in any layout.
   template <class Op>
   bool gains_on_gpu() const {
     const int64_t size = c10::elementSize(call_.dtype());
     if (numel_ <= (1 << 16) || numel_ * size >= cuda::tuning::kBackwardsBytes) return true;
-    return (std::is_same_v<Op, Add> && size < 8) || casts() || !is_dense();
+    if (casts()) return true;
+    const bool is_a_draw =
+        std::is_same_v<Op, Add> && Op::kOperands * numel_ * size < cuda::tuning::kCrowdedBytes;
+    return size < 8 && (is_a_draw || !is_dense());
   }
 
   // torch's CPU kernels select one element at a time, cast an input by copying it, and walk a

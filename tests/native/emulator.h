@@ -67,9 +67,9 @@ class Emulator : public Router {
           *static_cast<const ScatteredArguments<kMaxOperands, kAnyRank>*>(launch.arguments);
       return walk.operand[0].map.terms >= plan_.rank ? "patches" : "scattered_any_dtypes";
     }
-    const char* names[] = {"flat",    "offset",      "broadcast",         "",
-                           "rows",    "tiled_packs", "tiled_elements",    "",
-                           "batched", "scattered",   "scattered_any_rank"};
+    const char* names[] = {"flat", "offset",      "broadcast",      "",
+                           "rows", "tiled_packs", "tiled_elements", "skewed",
+                           "",     "batched",     "scattered",      "scattered_any_rank"};
     return names[int(launch.route)];
   }
 
@@ -84,6 +84,7 @@ template <class Op>
 void emulate(const add2::Plan& plan, const Op& op, add2::cuda::Limits limits) {
   using namespace add2::cuda;
   static Table table;
+  table.is_heavy = Op::kIsHeavy;
   if (!std::exchange(table.takes_numbers, true))
     BuiltFor<Op>::template add_to<EmulatedEntry, Op>(table);
   Emulator(table, plan, &op, limits).run(plan);

@@ -16,6 +16,7 @@ using namespace add2;
 struct Fanout : Functor<3, 2> {
   template <class T>
   static constexpr bool kSupports = kind_of<T> == Kind::Floating && !std::is_same_v<T, Half>;
+  static constexpr bool kIsHeavy = true;
 
   template <class T>
   ADD2_FN Tuple<T, bool> operator()(T a, T b, bool c) const {
@@ -110,7 +111,7 @@ bool agrees(const Op& op, DType common, Random& random) {
   const auto isa = cpu::Isa(random.below(1 + has_avx2 + !!__builtin_cpu_supports("avx512vl")));
   const int64_t cached_bytes = random.chance(2) ? 0 : cpu::tuning::kCachedBytes;
   const cuda::Limits limits{random.chance(8) ? 1 + plan.numel / 3 : cuda::Limits().max_index,
-                            /*magnification=*/1 << 23};
+                            /*magnification=*/1 << 23, /*skewed_fill=*/0.02};
   const bool on_cpu = expected == sample.outcome([&] {
     cpu::launch(plan, op, {isa, in_two_halves, cached_bytes});
   });

@@ -10,7 +10,8 @@ namespace add2::cuda {
 // that run at full speed: broadcasts and tidy slices, then any slice, then transposes too.
 constexpr Routes kBasicRoutes = routes(Route::Flat, Route::Broadcast, Route::Scattered);
 constexpr Routes kSlicingRoutes = routes(Route::Flat, Route::Strided, Route::Scattered);
-constexpr Routes kTransposingRoutes = routes(Route::Tiled, Route::TiledElements, Route::Narrow);
+constexpr Routes kTransposingRoutes =
+    routes(Route::Tiled, Route::TiledElements, Route::Skewed, Route::Narrow);
 constexpr Routes kLayoutRoutes = kSlicingRoutes | kTransposingRoutes | routes(Route::Offset);
 
 // These routes, for calls with numbers too. Without it, such calls are strided or scattered.
@@ -27,9 +28,11 @@ struct Mixed {
     using Sig = Signature<Op, Common, Stored...>;
     constexpr Routes kPacked =
         routes(Route::Offset, Route::Broadcast, Route::Strided, Route::Rows, Route::Narrow);
+    constexpr Routes kUnused =
+        (Sig::kWidth == 1 ? kPacked : 0) | (Sig::kWidth < kSkewedWidth ? routes(Route::Skewed) : 0);
     static_for<0, kRouteCount>([&](auto i) {
       constexpr Route kRoute = Route(i.value);
-      if constexpr (routes(kRoute) & Chosen & ~(Sig::kWidth == 1 ? kPacked : 0)) {
+      if constexpr (routes(kRoute) & Chosen & ~kUnused) {
         Key key{dtype_of<Common>, {dtype_of<Stored>...}};
         table.add(key, kRoute, Entry<BodyOf<kRoute, Sig>>::address());
         if constexpr (always_asks_for_numbers(kRoute) || (routes(kRoute) << kRouteCount & Chosen)) {

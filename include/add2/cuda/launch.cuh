@@ -21,6 +21,7 @@ Table& table_of() {
     Table* made = new Table;
     made->source = BuiltFor<Op>::kSource;
     made->takes_numbers = Op::kTakesNumbers;
+    made->is_heavy = Op::kIsHeavy;
     for (const int architecture : {__CUDA_ARCH_LIST__})
       made->architectures.push_back(architecture / 10);
     BuiltFor<Op>::template add_to<DeviceEntry, Op>(*made);

@@ -9,6 +9,7 @@
 #include "add2/cuda/patches.h"
 #include "add2/cuda/rows.h"
 #include "add2/cuda/scattered.h"
+#include "add2/cuda/skewed.h"
 #include "add2/cuda/table.h"
 
 namespace add2::cuda {
@@ -18,6 +19,7 @@ struct Limits {
   // Kernels index with 32 bits. The margin is for the threads past the end of the last block.
   int64_t max_index = (int64_t{1} << 31) - (1 << 20);
   int64_t magnification = 1;  // The route is chosen as for this many times the elements.
+  double skewed_fill = tuning::kSkewedFill;
 };
 
 // Calls `body` on parts of the plan whose indices and offsets all stay below `limit`.
@@ -127,7 +129,8 @@ class Router : Launcher {
   // False if none of the `allowed` routes can take the plan.
   bool start_best(const Plan& plan, int64_t size, Routes allowed) {
     const auto may = [&](Route route) { return (allowed & routes(route)) != 0; };
-    const Operands operands = operands_of(plan);
+    Operands operands = operands_of(plan);
+    operands.is_heavy = table_.is_heavy;
     const int width = operands.width();
     if (is_dense(plan)) {
       if (may(Route::Flat) && are_aligned(plan, plan.operands, width)) {
@@ -173,6 +176,10 @@ class Router : Launcher {
       if (may(Route::Narrow) && operands.width() > 1 && dims.suit(plan, operands)) {
         return start_narrow(plan, dims, operands, *this);
       }
+    }
+    if (may(Route::Skewed) && size > tuning::kSkewedAbove && operands.width() >= kSkewedWidth) {
+      const SkewedTiles skewed(plan, y, operands);
+      if (skewed.suit(limits_.skewed_fill) && skewed.start(*this)) return true;
     }
     return may(Route::TiledElements) && has_tiles &&
            start_tiled(Route::TiledElements, plan, tile, operands, *this);

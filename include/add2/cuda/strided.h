@@ -31,7 +31,7 @@ inline Access choose_access(const Plan& plan, int k, int width) {
 
   if (inner == 1 && aligned) return Access::Aligned;
   if (inner == 1 && few_packs_cross) return Access::Shifted;
-  if (inner == 0 && few_packs_cross) return Access::Splat;
+  if (inner == 0 && (few_packs_cross || runs.length >= width)) return Access::Splat;
   return Access::Gather;
 }
 
@@ -90,7 +90,9 @@ inline void start_strided(Route route, const Plan& plan, Operands operands, Laun
     StridedOperand& operand = strided.operand[k];
     operand.data = plan.operand[k].data;
     operand.access = choose_access(plan, k, width);
-    operand.packs_cross_runs = !Runs(plan, k, width).hold_whole_packs;
+    const Runs runs(plan, k, width);
+    operand.packs_cross_runs = !runs.hold_whole_packs;
+    operand.run_length = runs.length;
     operand.last_shiftable = last_offset(plan, k) + 1 - 2 * width;
     map_operand(operand.map, plan, k);
   }

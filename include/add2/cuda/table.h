@@ -69,7 +69,7 @@ class Table {
  public:
   // Defines the type add2::Op for the compiler. Empty if there are only the built kernels.
   std::string source;
-  bool takes_numbers = false;
+  bool takes_numbers = false, is_heavy = false;  // As the functor says.
   // Whether each call is routed as a large one, so that a new size compiles no new kernel.
   bool ignores_size = false;
   std::vector<int> architectures;  // That the built kernels were compiled for, such as 90.

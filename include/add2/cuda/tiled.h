@@ -90,6 +90,20 @@ struct TileDims {
   }
 };
 
+// Tiles are numbered along x, then y, then the rest.
+struct TileNumbers {
+  int64_t count[3];
+
+  int64_t total() const { return count[0] * count[1] * count[2]; }
+
+  // From a tile's number to where it starts on one of those three.
+  IndexMap<2> to_start(int side, int64_t step) const {
+    IndexMap<2> map{};
+    map.assign(3, [&](int i) { return count[i]; }, [&](int i) { return i == side ? step : 0; });
+    return map;
+  }
+};
+
 // False if it would take too much shared memory.
 inline bool start_tiled(Route route, const Plan& plan, const TileDims& dims, Operands operands,
                         Launcher& launcher) {
@@ -108,17 +122,13 @@ inline bool start_tiled(Route route, const Plan& plan, const TileDims& dims, Ope
   x.bits = std::clamp(x_bits, tile_bits - max_side_bits, max_side_bits);
   y.bits = tile_bits - x.bits;
 
-  // Tiles are numbered along x, then y, then the rest.
-  const int64_t count[] = {ceil_div(x.extent, 1 << x.bits), ceil_div(y.extent, 1 << y.bits),
-                           dims.rest.extent};
-  const auto number = [&](IndexMap<2>& map, int side, int64_t length) {
-    map.assign(3, [&](int i) { return count[i]; }, [&](int i) { return i == side ? length : 0; });
-  };
-  number(x.start, 0, 1 << x.bits);
-  number(y.start, 1, 1 << y.bits);
-  number(tiled.layout.rest, 2, 1);
+  const TileNumbers tiles{ceil_div(x.extent, 1 << x.bits), ceil_div(y.extent, 1 << y.bits),
+                          dims.rest.extent};
+  x.start = tiles.to_start(0, 1 << x.bits);
+  y.start = tiles.to_start(1, 1 << y.bits);
+  tiled.layout.rest = tiles.to_start(2, 1);
 
-  Launch launch{route, &tiled, count[0] * count[1] * count[2], shape.threads};
+  Launch launch{route, &tiled, tiles.total(), shape.threads};
   for (int k = 0; k < plan.operands; ++k) {
     auto& operand = tiled.operand[k];
     const bool staged = dims.is_staged(plan, k);

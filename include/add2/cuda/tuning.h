@@ -17,8 +17,8 @@ constexpr int64_t kBackwardsBytes = 24 << 20;
 // would lose up to 8% at 6 MB. It ends where walking backwards begins: from 64 MB it loses 1 to 6%.
 constexpr int64_t kCrowdedBytes = 27 << 20;
 
-// Runs of fewer packs are gathered. This is what a warp takes at once, and one pack that crosses a
-// run sends its whole warp through the gather as well.
+// Runs of fewer packs are gathered, and not shifted. This is what a warp takes at once, and it
+// waits for each pack that crosses a run to fetch its second part.
 constexpr int64_t kLongRunPacks = 128;
 
 // Rows of fewer packs are scattered, since the two partial packs of each would be most of the work.
@@ -34,6 +34,14 @@ constexpr int kMinTileExtent = 12;
 // A narrow tile must hold two whole sectors of each row. Images of 7 x 7 pixels then reach 1.00 on
 // an H100, where square tiles give 0.64.
 constexpr int kMinNarrowRowPacks = 4;
+
+// A tensor must fill this much of its skewed tiles. On an H100, matrices of 197 x 197 fill 0.59,
+// and reach 0.95 where tiles of single elements give 0.84. Those of 49 x 49 fill 0.29, and fall to
+// 0.66.
+constexpr double kSkewedFill = 0.5;
+
+// On an H100, skewed tiles take 1.2 of the time of single elements at 2^20, and 0.85 of it at 2^22.
+constexpr int64_t kSkewedAbove = 1 << 21;
 
 // Dimensions join a tile's side until it is a multiple of the first, or as long as the second. The
 // last tile then wastes an eighth at most.

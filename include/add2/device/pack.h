@@ -35,6 +35,15 @@ struct Pack {
   }
 };
 
+// Stops the compiler from working a pointer out afresh for each guarded access to it.
+ADD2_FN char* in_register(char* global) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+#endif
+  return global;
+}
+
 // N elements of type T that move in one instruction, and so must be aligned to their total size.
 template <class T, int N>
 struct Packed {
@@ -90,6 +99,40 @@ struct Packed {
     return pack;
   }
 
+  // Element by element, `step` apart. Those outside [0, last] are moved to that range's edge.
+  static ADD2_FN Pack load_within(const char* base, int32_t offset, int step, int32_t last) {
+    Pack pack{};
+    ADD2_UNROLL
+    for (int j = 0; j < N; ++j) {
+      pack.set(j, Packed<T, 1>::load(base, clamped(offset + j * step, 0, last)).template get<T>(0));
+    }
+    return pack;
+  }
+
+  // Of an aligned pack that starts at `column`, the part that lies in a row of that length.
+  static ADD2_FN void store_in_row(char* base, int32_t offset, const Pack& pack, int32_t column,
+                                   int32_t length) {
+    if (column >= 0 && column + N <= length) return store(base, offset, pack);
+    char* const start = in_register(base + offset * kStep);
+    ADD2_UNROLL
+    for (int j = 0; j < N; ++j) {
+      if (uint32_t(column + j) >= uint32_t(length)) continue;
+      Packed<T, 1>::store(start, j, Packed<T, 1>::splat(pack.get<T>(j)));
+    }
+  }
+
+  // The first `count` elements of one pack, and the rest of another.
+  static ADD2_FN Pack joined(const Pack& front, int count, const Pack& back) {
+    Pack pack{};
+    ADD2_UNROLL
+    for (int w = 0; w < kWords; ++w) {
+      const int bits = clamped<int>(8 * sizeof(T) * count - 32 * w, 0, 32);
+      const uint32_t of_back = uint32_t(uint64_t{0xFFFFFFFF} << bits);
+      pack.word[w] = (front.word[w] & ~of_back) | (back.word[w] & of_back);
+    }
+    return pack;
+  }
+
   static ADD2_FN Pack splat(T value) {
     Pack pack{};
     ADD2_UNROLL
@@ -119,15 +162,6 @@ struct Packed {
     Word word[kWords];
   };
 };
-
-// Stops the compiler from working a pointer out afresh for each guarded access to it.
-ADD2_FN char* in_register(char* global) {
-#ifdef __CUDA_ARCH__
-  asm("" : "+l"(global));
-  __builtin_assume(__isGlobal(global));
-#endif
-  return global;
-}
 
 template <class T>
 ADD2_FN T load_element(const char* base, int32_t offset) {

@@ -7,6 +7,7 @@
 #include "add2/device/narrow.h"
 #include "add2/device/rows.h"
 #include "add2/device/scattered.h"
+#include "add2/device/skewed.h"
 #include "add2/device/strided.h"
 #include "add2/device/tiled.h"
 
@@ -20,6 +21,7 @@ enum class Route {
   Rows,
   Tiled,
   TiledElements,
+  Skewed,
   Narrow,
   Batched,
   Scattered,
@@ -37,8 +39,8 @@ ADD2_FN constexpr bool always_asks_for_numbers(Route route) {
 template <class Sig>
 using Bodies =
     Types<Flat<Sig>, Offset<Sig>, Strided<Sig, /*AnyAccess=*/false>, Strided<Sig>, Rows<Sig>,
-          Tiled<Sig, Sig::kWidth>, Tiled<Sig, 1>, Narrow<Sig>, Batched<Sig>, Scattered<Sig>,
-          Scattered<Sig, kAnyRank>, Scattered<Sig, kAnyRank, /*Untyped=*/true>>;
+          Tiled<Sig, Sig::kWidth>, Tiled<Sig, 1>, Skewed<Sig>, Narrow<Sig>, Batched<Sig>,
+          Scattered<Sig>, Scattered<Sig, kAnyRank>, Scattered<Sig, kAnyRank, /*Untyped=*/true>>;
 
 template <Route route, class Sig, bool HasNumbers = false>
 using BodyOf =

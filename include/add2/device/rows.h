@@ -56,15 +56,8 @@ struct Rows : RowsArguments<Sig::kOperands> {
     for (int p = 0; p < kPacks; ++p) {
       if (first + p * kThreads >= this->packs) break;
       const Pack result = arithmetic.template apply<kWidth>(inputs[p])[0];
-      if (column[p] >= 0 && column[p] + kWidth <= int32_t(this->length)) {
-        Packed<Out, kWidth>::store(out, target[p] + column[p], result);
-        continue;
-      }
-      char* const start = in_register(out + int64_t{target[p] + column[p]} * int{sizeof(Out)});
-      ADD2_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        if (uint32_t(column[p] + j) < this->length) store_element(start, j, result.get<Out>(j));
-      }
+      Packed<Out, kWidth>::store_in_row(out, target[p] + column[p], result, column[p],
+                                        this->length);
     }
   }
 
@@ -92,11 +85,8 @@ struct Rows : RowsArguments<Sig::kOperands> {
     }
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p) {
-      ADD2_UNROLL
-      for (int j = 0; j < kWidth; ++j) {
-        const int32_t at = clamped(offset[p] + (source.repeats ? 0 : j), 0, source.last);
-        packs[p].set(j, load_element<T>(source.data, at));
-      }
+      packs[p] =
+          Packed<T, kWidth>::load_within(source.data, offset[p], !source.repeats, source.last);
     }
     return packs;
   }

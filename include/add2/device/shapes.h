@@ -11,7 +11,8 @@ namespace add2::cuda {
 // What a kernel's shape depends on.
 struct Operands {
   int inputs;
-  int largest;  // The size of the largest element.
+  int largest;            // The size of the largest element.
+  bool is_heavy = false;  // See Functor.
 
   // Elements in a pack.
   ADD2_FN constexpr int width() const { return kPackBytes / largest; }
@@ -35,9 +36,11 @@ struct BlockShape {
 //
 // A GPU starts about 0.8 blocks a nanosecond, so a block must move 4 KB of an operand: 64 threads
 // with one pack reach only 0.59. Fewer bytes in flight gain 1% on an H100, but lose 2 to 4% on an
-// H200.
+// H200. Heavy arithmetic takes two packs at least, so that loads are in flight meanwhile: on an
+// H100, gelu then reaches 0.96 in place of 0.91.
 ADD2_FN constexpr BlockShape flat_shape(Operands operands) {
-  const int packs = clamped(8 / operands.width(), 1, operands.spare(4, 2));
+  const int wanted = clamped(8 / operands.width(), operands.is_heavy ? 2 : 1, 4);
+  const int packs = clamped(wanted, 1, operands.spare(4, 2));
   return {packs == 1 ? 256 : 128, packs};
 }
 
@@ -51,6 +54,10 @@ ADD2_FN constexpr BlockShape strided_shape(Operands operands) {
   const int packs = operands.spare(4, 3);
   return {packs == 4 ? 96 : 128, packs};
 }
+
+// How many offsets a thread holds at once as it gathers. On an H100 a column of 3 reaches 0.97 with
+// 8, and 0.93 with all 32, which take twice the registers.
+constexpr int kGatheredOffsets = 8;
 
 ADD2_FN constexpr BlockShape rows_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
 
@@ -71,6 +78,14 @@ ADD2_FN constexpr BlockShape tile_shape(Operands operands, int width) {
 // How many offsets a thread of a tile holds at once. Holding all 16 takes 77 registers in place of
 // 57, and slows odd transposes from 0.75 to 0.69.
 constexpr int kTileOffsets = 4;
+
+// On an H100, an odd a + b.T in bf16 reaches 0.94 with rows of 16 packs, and 0.87 with rows of 8.
+// Tiles of twice the height gain 0.01 there, and lose up to 0.1 on smaller matrices.
+ADD2_FN constexpr BlockShape skewed_shape(Operands operands) { return {256, operands.spare(4, 2)}; }
+constexpr int kSkewedRowPacks = 16;
+
+// With narrower packs, elements are large enough to be moved singly: float32 reaches 0.92 so.
+constexpr int kSkewedWidth = 8;
 
 // GPT-2's tensors reach 0.99 on an H100.
 ADD2_FN constexpr BlockShape batched_shape() { return {128, 2}; }

@@ -29,7 +29,7 @@ struct Signature : Typed<FunctorType, CommonType> {
 
   static constexpr bool kHasNumbers = false;
 
-  static ADD2_FN constexpr Operands operands() { return {kInputs, kLargest}; }
+  static ADD2_FN constexpr Operands operands() { return {kInputs, kLargest, Op::kIsHeavy}; }
 };
 
 // For a kernel that asks of each input whether it is a number. On an H200 that slows tiles by up to

@@ -6,12 +6,13 @@
 
 namespace add2::cuda {
 
-// A run is a stretch of the walk over which an operand's offset moves by its inner stride.
+// A run is a stretch of the walk over which an operand's offset moves by its inner stride. A pack
+// that crosses from one run into the next is joined from two parts.
 enum class Access : uint8_t {
   Aligned,  // Every pack lies in one run, at an aligned address: one instruction.
-  Shifted,  // Most packs lie in one run, at any address: two aligned loads and a shift.
-  Splat,    // Most packs are one element, repeated.
-  Gather,   // Element by element. Shifted and Splat packs that cross a run do this too.
+  Shifted,  // Runs are long, and start at any address: two aligned loads and a shift.
+  Splat,    // A run is one element, repeated.
+  Gather,   // Element by element.
   None,     // A number.
 };
 
@@ -19,8 +20,14 @@ struct StridedOperand {
   char* data;
   Access access;
   bool packs_cross_runs;
+  uint32_t run_length;
   int32_t last_shiftable;  // Past this offset, a shifted load would leave the operand's memory.
   IndexMap<kUsualRank - 1> map;
+
+  // From that index on. There must be several runs.
+  ADD2_FN uint32_t left_in_run(uint32_t index) const {
+    return (map.term[0].period.quotient(index) + 1) * run_length - index;
+  }
 };
 
 template <int N>
@@ -90,6 +97,7 @@ struct Strided : StridedArguments<Sig::kOperands> {
 
  private:
   using Indices = Array<uint32_t, kPacks>;
+  using Packs = Array<Pack, kPacks>;
 
   ADD2_FN void run_element(const Arithmetic<Sig>& arithmetic, uint32_t index) const {
     if (index >= span.numel) return;
@@ -105,56 +113,76 @@ struct Strided : StridedArguments<Sig::kOperands> {
     });
   }
 
-  static ADD2_FN bool are_in_one_run(const StridedOperand& source, const Indices& first,
-                                     const Array<int32_t, kPacks>& first_offset) {
-    Indices last;
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) last[p] = first[p] + kWidth - 1;
-    const auto last_offset = source.map.offsets(last);
-    bool all = true;
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      all &= uint32_t(last_offset[p]) - first_offset[p] == (kWidth - 1) * source.map.stride;
-    }
-    return all;
-  }
-
   template <int K>
-  ADD2_FN Array<Pack, kPacks> load_unaligned(const Indices& first) const {
-    using T = Stored<K>;
-    using Memory = Packed<T, kWidth>;
+  ADD2_FN Packs load_unaligned(const Indices& first) const {
     const StridedOperand& source = operand[K];
-    Array<Pack, kPacks> packs{};
-
-    if (!AnyAccess || source.access != Access::Gather) {
+    if (!AnyAccess || source.access == Access::Splat) return splat<Stored<K>>(source, first);
+    if (source.access == Access::Shifted) {
       const auto offset = source.map.offsets(first);
-      const bool in_one_run =
-          !AnyAccess || !source.packs_cross_runs || are_in_one_run(source, first, offset);
-      if (!AnyAccess || (in_one_run && source.access == Access::Splat)) {
-        ADD2_UNROLL
-        for (int p = 0; p < kPacks; ++p) {
-          packs[p] = Memory::splat(load_element<T>(source.data, offset[p]));
-        }
-        return packs;
-      }
-      bool shiftable = in_one_run;
+      bool shiftable = true;
       ADD2_UNROLL
       for (int p = 0; p < kPacks; ++p) shiftable &= offset[p] <= source.last_shiftable;
-      if (shiftable) {
-        ADD2_UNROLL
-        for (int p = 0; p < kPacks; ++p) packs[p] = Memory::load_shifted(source.data, offset[p]);
-        return packs;
-      }
+      if (shiftable) return shift<Stored<K>>(source, first, offset);
     }
+    return gather<Stored<K>>(source, first);
+  }
 
+  template <class T>
+  static ADD2_FN Packs splat(const StridedOperand& source, const Indices& first) {
+    using Memory = Packed<T, kWidth>;
+    const auto repeat = [&](int32_t at) { return Memory::splat(load_element<T>(source.data, at)); };
+    Packs packs;
+    if (!AnyAccess || !source.packs_cross_runs) {
+      const auto offset = source.map.offsets(first);
+      ADD2_UNROLL
+      for (int p = 0; p < kPacks; ++p) packs[p] = repeat(offset[p]);
+      return packs;
+    }
+    Array<uint32_t, 2 * kPacks> ends;
+    ADD2_UNROLL
+    for (int i = 0; i < 2 * kPacks; ++i) ends[i] = first[i / 2] + i % 2 * (kWidth - 1);
+    const auto offset = source.map.offsets(ends);
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p) {
-      Array<uint32_t, kWidth> index;
+      const uint32_t count = at_most(source.left_in_run(first[p]), kWidth);
+      packs[p] = Memory::joined(repeat(offset[2 * p]), count, repeat(offset[2 * p + 1]));
+    }
+    return packs;
+  }
+
+  template <class T>
+  static ADD2_FN Packs shift(const StridedOperand& source, const Indices& first,
+                             const Array<int32_t, kPacks>& offset) {
+    using Memory = Packed<T, kWidth>;
+    Packs packs;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p) packs[p] = Memory::load_shifted(source.data, offset[p]);
+    if (!source.packs_cross_runs) return packs;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p) {
+      const int32_t count = source.left_in_run(first[p]);
+      if (count >= kWidth) continue;
+      const char* next_run = source.data + source.map.offset(first[p] + count) * int64_t{sizeof(T)};
+      packs[p] = Memory::joined(packs[p], count, Memory::load_within(next_run, -count, 1, kWidth));
+    }
+    return packs;
+  }
+
+  // A few elements of every pack at a time, so that memory is waited for once, and not once a pack.
+  template <class T>
+  static ADD2_FN Packs gather(const StridedOperand& source, const Indices& first) {
+    constexpr int kEach = clamped(kGatheredOffsets / kPacks, 1, kWidth);
+    Packs packs{};
+    ADD2_UNROLL
+    for (int start = 0; start < kWidth; start += kEach) {
+      Array<uint32_t, kPacks * kEach> index;
       ADD2_UNROLL
-      for (int j = 0; j < kWidth; ++j) index[j] = first[p] + j;
+      for (int i = 0; i < kPacks * kEach; ++i) index[i] = first[i / kEach] + start + i % kEach;
       const auto offset = source.map.offsets(index);
       ADD2_UNROLL
-      for (int j = 0; j < kWidth; ++j) packs[p].set(j, load_element<T>(source.data, offset[j]));
+      for (int i = 0; i < kPacks * kEach; ++i) {
+        packs[i / kEach].set(start + i % kEach, load_element<T>(source.data, offset[i]));
+      }
     }
     return packs;
   }
