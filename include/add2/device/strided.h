@@ -115,37 +115,43 @@ struct Strided : StridedArguments<Sig::kOperands> {
 
   template <int K>
   ADD2_FN Packs load_unaligned(const Indices& first) const {
+    using T = Stored<K>;
     const StridedOperand& source = operand[K];
-    if (!AnyAccess || source.access == Access::Splat) return splat<Stored<K>>(source, first);
-    if (source.access == Access::Shifted) {
-      const auto offset = source.map.offsets(first);
-      bool shiftable = true;
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) shiftable &= offset[p] <= source.last_shiftable;
-      if (shiftable) return shift<Stored<K>>(source, first, offset);
+    if constexpr (AnyAccess) {
+      if (source.access == Access::Shifted) {
+        const auto offset = source.map.offsets(first);
+        bool shiftable = true;
+        ADD2_UNROLL
+        for (int p = 0; p < kPacks; ++p) shiftable &= offset[p] <= source.last_shiftable;
+        if (shiftable) return shift<T>(source, first, offset);
+      }
+      if (source.access != Access::Splat) return gather<T>(source, first);
+      if (source.packs_cross_runs) return splat_both_ends<T>(source, first);
     }
-    return gather<Stored<K>>(source, first);
+    const auto offset = source.map.offsets(first);
+    Packs packs;
+    ADD2_UNROLL
+    for (int p = 0; p < kPacks; ++p) packs[p] = splat<T>(source, offset[p]);
+    return packs;
   }
 
   template <class T>
-  static ADD2_FN Packs splat(const StridedOperand& source, const Indices& first) {
-    using Memory = Packed<T, kWidth>;
-    const auto repeat = [&](int32_t at) { return Memory::splat(load_element<T>(source.data, at)); };
-    Packs packs;
-    if (!AnyAccess || !source.packs_cross_runs) {
-      const auto offset = source.map.offsets(first);
-      ADD2_UNROLL
-      for (int p = 0; p < kPacks; ++p) packs[p] = repeat(offset[p]);
-      return packs;
-    }
+  static ADD2_FN Pack splat(const StridedOperand& source, int32_t offset) {
+    return Packed<T, kWidth>::splat(load_element<T>(source.data, offset));
+  }
+
+  template <class T>
+  static ADD2_FN Packs splat_both_ends(const StridedOperand& source, const Indices& first) {
     Array<uint32_t, 2 * kPacks> ends;
     ADD2_UNROLL
     for (int i = 0; i < 2 * kPacks; ++i) ends[i] = first[i / 2] + i % 2 * (kWidth - 1);
     const auto offset = source.map.offsets(ends);
+    Packs packs;
     ADD2_UNROLL
     for (int p = 0; p < kPacks; ++p) {
       const uint32_t count = at_most(source.left_in_run(first[p]), kWidth);
-      packs[p] = Memory::joined(repeat(offset[2 * p]), count, repeat(offset[2 * p + 1]));
+      packs[p] = Packed<T, kWidth>::joined(splat<T>(source, offset[2 * p]), count,
+                                           splat<T>(source, offset[2 * p + 1]));
     }
     return packs;
   }
