@@ -20,7 +20,7 @@ ENGINE_CXX_FLAGS = (
     ["/O2", "/fp:precise", "/bigobj", "/DNOMINMAX"]
     if WINDOWS
     else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
-          "-fno-strict-aliasing", "-fvisibility=hidden"]
+          "-fno-strict-aliasing", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 )  # fmt: skip
 
 # Splitting lets the kernels of one file be optimised in parallel.

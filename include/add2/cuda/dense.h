@@ -63,36 +63,39 @@ inline void start_batch(const Plan& plan, int64_t max_elements, Launcher& launch
   const int width = operands_of(plan).width(), n = plan.operands;
   const std::vector<char*>& all = plan.batch->data;
   BatchedArguments<kMaxOperands> table;
-  table.columns = 0;
+  int columns = 0, source[kMaxOperands];  // The first operand of each column.
+  int64_t size[kMaxOperands];
   for (int k = 0; k < n; ++k) {
     const auto repeats = [&](int j) {
       bool same = plan.operand[j].dtype == plan.operand[k].dtype;
       for (size_t row = 0; same && row < all.size(); row += n) same = all[row + j] == all[row + k];
       return same;
     };
-    int first = 0;
-    while (first < k && !repeats(first)) ++first;
-    table.column[k] = first < k ? table.column[first] : table.columns++;
+    table.column[k] = std::find_if(source, source + columns, repeats) - source;
+    if (table.column[k] < columns) continue;
+    size[columns] = size_of(plan.operand[k].dtype);
+    source[columns++] = k;
   }
-  const uint32_t capacity = std::min<int>(kMaxBatchCalls, kMaxBatchAddresses / table.columns);
-  int64_t blocks = table.calls = 0;
+  table.columns = columns;
+  const int capacity = std::min(kMaxBatchCalls, kMaxBatchAddresses / columns);
+  // These are powers of two, and a division would be most of the loop.
+  const int size_bits = ceil_log2(size[0]), block_bits = ceil_log2(batched_shape().size() * width);
+  int64_t blocks = 0, calls = 0;
   const auto flush = [&] {
+    table.calls = calls;
     if (blocks > 0) launcher.start({Route::Batched, &table, blocks, batched_shape().threads});
-    blocks = table.calls = 0;
+    blocks = calls = 0;
   };
   for (size_t call = 0; call < plan.batch->numel.size(); ++call) {
     const int64_t whole = plan.batch->numel[call];
     for (int64_t done = 0; done < whole; done += max_elements) {
-      if (table.calls == capacity) flush();
-      char** data = table.data + table.calls * table.columns;
-      for (int k = 0; k < n; ++k) {
-        data[table.column[k]] = all[call * n + k] + done * size_of(plan.operand[k].dtype);
-      }
+      if (calls == capacity) flush();
+      char** data = table.data + calls * columns;
+      for (int c = 0; c < columns; ++c) data[c] = all[call * n + source[c]] + done * size[c];
       const int64_t numel = std::min(whole - done, max_elements);
-      table.first_block[table.calls] = blocks;
-      table.numel[table.calls++] = numel;
-      const int skew = batch_skew(data[0], size_of(plan.operand[0].dtype), width);
-      blocks += ceil_div(numel + skew, batched_shape().size() * width);
+      table.first_block[calls] = blocks;
+      table.numel[calls++] = numel;
+      blocks += ((numel + batch_skew(data[0], size_bits, width) - 1) >> block_bits) + 1;
     }
   }
   flush();

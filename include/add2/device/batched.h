@@ -11,8 +11,8 @@ namespace add2::cuda {
 constexpr int kMaxBatchCalls = 160, kMaxBatchAddresses = 320;
 
 // A call's blocks start this many elements before its first, which aligns the output's packs.
-ADD2_FN int batch_skew(const char* output, int size, int width) {
-  return reinterpret_cast<uintptr_t>(output) / size % width;
+ADD2_FN int batch_skew(const char* output, int size_bits, int width) {
+  return reinterpret_cast<uintptr_t>(output) >> size_bits & (width - 1);
 }
 
 template <int N>
@@ -28,6 +28,7 @@ struct Batched : BatchedArguments<Sig::kOperands> {
   using Signature = Sig;
   static constexpr int kThreads = batched_shape().threads, kPacks = batched_shape().steps;
   static constexpr int kWidth = Sig::kWidth, kBlockElements = kThreads * kPacks * kWidth;
+  static constexpr int kSizeBits = ceil_log2(sizeof(typename Sig::template Stored<0>));
   static constexpr bool kUsesSharedMemory = false;
 
   ADD2_FN void run(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread) const {
@@ -40,8 +41,8 @@ struct Batched : BatchedArguments<Sig::kOperands> {
     static_for<0, Sig::kOperands>(
         [&](auto k) { data[k] = this->data[call * this->columns + this->column[k]]; });
     const int32_t numel = this->numel[call];
-    const int32_t start = (block - this->first_block[call]) * kBlockElements -
-                          batch_skew(data[0], sizeof(typename Sig::template Stored<0>), kWidth);
+    const int32_t start =
+        (block - this->first_block[call]) * kBlockElements - batch_skew(data[0], kSizeBits, kWidth);
 
     bool inputs_aligned = true, outputs_aligned = true;
     static_for<1, Sig::kOperands>([&](auto k) {

@@ -69,13 +69,24 @@ struct Arithmetic {
 
   // Applies the functor to the first Width elements of each pack.
   template <int Width>
-  ADD2_FN Outputs apply(const Inputs& inputs) const {
+  ADD2_FN Outputs apply(Inputs inputs) const {
+    static_for<Sig::kOutputs, Sig::kOperands>([&](auto k) {
+      using Stored = typename Sig::template Stored<k.value>;
+      if constexpr (kPackHoldsNumber<k.value>) {
+        const Pack repeated = Packed<Stored, Width>::splat(cast<Stored>(number<k.value>()));
+        ADD2_UNROLL
+        for (int w = 0; w < Packed<Stored, Width>::kWords; ++w) {
+          uint32_t& word = inputs[k - Sig::kOutputs].word[w];
+          word = is_number(k) ? repeated.word[w] : word;
+        }
+      }
+    });
     if constexpr (Op::kHasWordForm && Width == kPackBytes) {
       Pack result;
       ADD2_UNROLL
       for (int w = 0; w < kPackBytes / 4; ++w) {
-        result.word[w] = op.template on_words<Compute<typename Sig::Common>>(word<1>(inputs[0], w),
-                                                                             word<2>(inputs[1], w));
+        result.word[w] = op.template on_words<Compute<typename Sig::Common>>(inputs[0].word[w],
+                                                                             inputs[1].word[w]);
       }
       return {result};
     } else {
@@ -84,17 +95,30 @@ struct Arithmetic {
   }
 
  private:
+  // Choosing between a number and memory at every element would be a tenth of a kernel. So small
+  // integers are chosen a word at a time, and a bfloat16 by the instruction that widens it.
+  template <int K, class Stored = typename Sig::template Stored<K>>
+  static constexpr bool kPackHoldsNumber =
+      Sig::kHasNumbers && sizeof(Stored) < 4 && !is_float16<Stored> &&
+      std::is_same_v<Stored, typename Sig::template Own<K>>;
+
   template <int K>
-  ADD2_FN uint32_t word(const Pack& pack, int w) const {
-    return is_number(K) ? uint8_t(number<K>()) * 0x01010101u : pack.word[w];
+  ADD2_FN auto input(const Pack& pack, int j) const {
+    using Stored = typename Sig::template Stored<K>;
+    using Own = typename Sig::template Own<K>;
+    if constexpr (Sig::kHasNumbers && std::is_same_v<Stored, BFloat16> &&
+                  (std::is_same_v<Own, BFloat16> || std::is_same_v<Own, float>)) {
+      const uint32_t word = pack.word[j / 2], kept = is_number(K) ? 0 : 0xFFFF0000;
+      const uint32_t bits = is_number(K) ? bit_cast<uint32_t>(number<K>()) : 0;
+      return bit_cast<float>(j % 2 ? (word & kept) | bits : word * -kept + bits);
+    } else {
+      const auto value = Sig::template from_stored<K>(pack.get<Stored>(j));
+      return !kPackHoldsNumber<K> && is_number(K) ? number<K>() : value;
+    }
   }
 
   ADD2_FN auto element(const Inputs& inputs, int j) const {
-    return Sig::evaluate(op, [&](auto k) {
-      const auto stored =
-          inputs[k - Sig::kOutputs].template get<typename Sig::template Stored<k.value>>(j);
-      return is_number(k) ? number<k.value>() : Sig::template from_stored<k.value>(stored);
-    });
+    return Sig::evaluate(op, [&](auto k) { return input<k.value>(inputs[k - Sig::kOutputs], j); });
   }
 
   template <int Width>

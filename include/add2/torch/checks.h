@@ -12,8 +12,8 @@ namespace add2 {
 struct Argument {
   const char* name;
   const at::Tensor& tensor;
-  bool is_number =
-      false;             // A 0-dim CPU tensor that stands for one, though torch has not marked it.
+  // A 0-dim CPU tensor that stands for a number, though torch has not marked it.
+  bool is_number = false;
   bool is_mask = false;  // It is not cast to the common dtype.
 };
 
@@ -35,16 +35,22 @@ C10_ALWAYS_INLINE size_t bytes_held(const at::Tensor& tensor) {
   return tensor.storage().data() ? tensor.storage().nbytes() : 0;
 }
 
-inline void check_memory(const char* op, Argument argument) {
+// Apart from the check, which runs for every tensor of a list.
+C10_NOINLINE inline void complain_of_memory(const char* op, const Argument& argument) {
   const at::Tensor& tensor = argument.tensor;
   ADD2_CHECK(bytes_needed(tensor) <= bytes_held(tensor), op, "`", argument.name, "` needs ",
              bytes_needed(tensor), " bytes of storage, but only ", bytes_held(tensor),
              " are allocated");
-  // It can also be borrowed at any address.
-  const size_t size = tensor.itemsize();
-  ADD2_CHECK(
-      tensor.is_cpu() || (reinterpret_cast<uintptr_t>(tensor.storage().data()) & (size - 1)) == 0,
-      op, "`", argument.name, "` is not aligned to its element size of ", size, " bytes");
+  ADD2_CHECK(false, op, "`", argument.name, "` is not aligned to its element size of ",
+             tensor.itemsize(), " bytes");
+}
+
+inline void check_memory(const char* op, const Argument& argument) {
+  const at::Tensor& tensor = argument.tensor;
+  // A storage can also be borrowed at any address.
+  const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
+  const bool is_aligned = (address & (tensor.itemsize() - 1)) == 0 || tensor.is_cpu();
+  if (!is_aligned || bytes_needed(tensor) > bytes_held(tensor)) complain_of_memory(op, argument);
 }
 
 inline void check_same_device(const char* op, Argument first, Argument second) {
