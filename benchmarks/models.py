@@ -1,7 +1,6 @@
 """Stock models with add2.enable() on and off, and beside torch.compile."""
 
 import importlib.util
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -39,9 +38,12 @@ def check(step: Step, device: str) -> None:
         raise SystemExit("an output or a gradient changed under add2.enable()")
 
 
-def switched_on(clock: Clock, device: str) -> float:
+def after_switching(clock: Clock, device: str, on: bool) -> float:
+    """Flipping the switch leaves the host's caches cold, so both sides start with it."""
     with add2.enabled(device):
-        return clock()
+        if on:
+            return clock()
+    return clock()
 
 
 def measure(
@@ -50,7 +52,9 @@ def measure(
     """Also returns what there is to say of torch.compile."""
     check(step, device)
     clock = wall_clock(step, 3, device)
-    clocks: dict[str, Clock] = {"on": partial(switched_on, clock, device), "off": clock}
+    clocks: dict[str, Clock] = {
+        name: partial(after_switching, clock, device, name == "on") for name in ("on", "off")
+    }
     note = ""
     if compiled:
         start = time.perf_counter()
@@ -101,7 +105,6 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, help="each model's own, and 1")
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend timing each row")
     options = parser.parse_args()
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic cuBLAS.
 
     names = [name for name in options.models if importlib.util.find_spec(MODELS[name].library)]
     for name in sorted(set(options.models) - set(names)):

@@ -6,6 +6,7 @@ The tests run a few thousand. For more: python tests/fuzz_enable.py --device cud
 import argparse
 import random
 import warnings
+from unittest import mock
 
 import torch
 from torch.nn import functional as F
@@ -173,7 +174,9 @@ def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
     """Returns the counts."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    with support.taking(device, appetite), warnings.catch_warnings():
+    # torch prints the tensors of a call that fits no overload, which would take most of the time.
+    briefly = mock.patch.object(torch.Tensor, "__repr__", fuzz.describe)
+    with support.taking(device, appetite), briefly, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About resized outputs and complex32.
         warnings.filterwarnings("error", "add2")
         for start in range(0, cases, 50):  # Flipping the switch takes milliseconds.

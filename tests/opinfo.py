@@ -55,6 +55,24 @@ def agree(a, b):
     )
 
 
+def is_torchs_own(op, sample, wanted, device):
+    """Whether a difference comes from a kernel of torch's that adds in no fixed order."""
+    if not all(agree(outcome(op, sample), wanted) for _ in range(30)):
+        return True
+    # The order may change only once in a long while. Then the difference must vanish where
+    # torch replaces or refuses such kernels, and each call that we take must have torch's bits.
+    with add2.enabled(device, verify=True):
+        verified = outcome(op, sample)
+    torch.use_deterministic_algorithms(True)
+    try:
+        expected = outcome(op, sample)
+        with add2.enabled(device):
+            actual = outcome(op, sample)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return isinstance(wanted, list) and isinstance(verified, list) and agree(actual, expected)
+
+
 def compare(device, keep=lambda index, op: True, samples_each=None):
     """Returns the number of samples, the operators that differed, and the counts."""
     from torch.testing._internal.common_methods_invocations import op_db
@@ -80,10 +98,7 @@ def compare(device, keep=lambda index, op: True, samples_each=None):
                 add2.disable(device)
                 total += len(samples)
                 for sample, got, wanted in zip(samples, actual, expected, strict=True):
-                    # Some of torch's kernels add in no fixed order.
-                    if not agree(got, wanted) and all(
-                        agree(outcome(op, sample), wanted) for _ in range(30)
-                    ):
+                    if not agree(got, wanted) and not is_torchs_own(op, sample, wanted, device):
                         different.add(f"{op.name} {dtype}")
     return total, different, add2.stats()
 

@@ -88,8 +88,8 @@ LAYOUTS = {
     "transposed first": lambda new: (new(720, 784).T, new(784, 720)),
     "odd transposed": lambda new: (new(771, 723), new(723, 771).T),
     "large odd transposed": lambda new: (
-        new(770 * MORE + 1, 722 * MORE + 1),
-        new(722 * MORE + 1, 770 * MORE + 1).T,
+        new(890 * MORE + 1, 902 * MORE + 1),
+        new(902 * MORE + 1, 890 * MORE + 1).T,
     ),
     "channels last": lambda new: (
         new(12 * MANY_MORE, 1024, 7, 7),

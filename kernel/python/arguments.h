@@ -85,6 +85,7 @@ class TensorSequence {
   explicit TensorSequence(PyObject* object) {
     if (!PyList_Check(object) && !PyTuple_Check(object)) return;
     owner_ = py::reinterpret_borrow<py::object>(object).cast<py::tuple>();
+    borrowed_.reserve(py::len(owner_));
     for (const py::handle item : py::reinterpret_borrow<py::tuple>(owner_)) {
       const at::Tensor* tensor = as_tensor(item.ptr());
       if (!tensor) return;

@@ -115,10 +115,8 @@ inline Taken addcmul(const Offer& offer, const Tensor& self, const Tensor& a, co
       !has_plain_nans(offer, common)) {
     return std::nullopt;
   }
-  const Mapping mapping(offer, inputs, common);
-  // If it is not aligned, such a call is scattered, and a tenth slower than torch's.
-  if (minds_speed() && mapping.is_small_for_a_gpu() && mapping.is_dense()) return std::nullopt;
-  return mapping.run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
+  return Mapping(offer, inputs, common)
+      .run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
 }
 
 // Dense operands are bound by arithmetic, which is no faster here.

@@ -177,6 +177,13 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   if (minds_speed() && launches > 1 && step_bytes * shape[dim] < kShortestRowBytes * launches)
     return std::nullopt;
 
+  // Where each part is one stretch of the result, torch's single launch is at the limit.
+  const auto is_whole = [&](const Tensor* part) {
+    return part->is_contiguous() && int64_t(part->nbytes()) == step_bytes * sizes_of(*part)[dim];
+  };
+  if (minds_speed() && launches > 1 && std::all_of(parts.begin(), parts.end(), is_whole))
+    return std::nullopt;
+
   const Tensor* result = assembly.start(shape, format, launches);
   if (!result) return std::nullopt;
   Block to(*result);

@@ -141,16 +141,22 @@ class Mapping {
 
   // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
   // ones, and the cache's help on those that are walked backwards. In between it is a loss of up to
-  // a fifth, but for add. That is a draw until it crowds the cache, where a repeated call loses a
-  // third. Elements of 8 bytes in the cache gain nothing from packs, in any layout.
+  // a fifth, and so it is for elements of 8 bytes in any layout.
+  //
+  // add has more kernels. It alone keeps up on misaligned operands, and it draws in between, until
+  // it crowds the cache: there a repeated call loses a third.
   template <class Op>
   bool gains_on_gpu() const {
-    const int64_t size = c10::elementSize(call_.dtype());
-    if (numel_ <= (1 << 16) || numel_ * size >= cuda::tuning::kBackwardsBytes) return true;
-    if (casts()) return true;
-    const bool is_a_draw =
-        std::is_same_v<Op, Add> && Op::kOperands * numel_ * size < cuda::tuning::kCrowdedBytes;
+    constexpr bool kIsAdd = std::is_same_v<Op, Add>;
+    if (!kIsAdd && is_misaligned() && !casts() && is_dense()) return false;
+    const int64_t size = c10::elementSize(call_.dtype()), bytes = numel_ * size;
+    if (numel_ <= (1 << 16) || bytes >= cuda::tuning::kBackwardsBytes || casts()) return true;
+    const bool is_a_draw = kIsAdd && Op::kOperands * bytes < cuda::tuning::kCrowdedBytes;
     return size < 8 && (is_a_draw || !is_dense());
+  }
+
+  bool is_misaligned() const {
+    return any_input([](auto& x) { return x.is_cuda() && Range(x, 0).begin % cuda::kPackBytes; });
   }
 
   // torch's CPU kernels select one element at a time, cast an input by copying it, and walk a

@@ -161,7 +161,8 @@ class Router : Launcher {
   // The routes through shared memory.
   template <class May>
   bool start_transposing(const Plan& plan, int64_t size, Operands operands, const May& may) {
-    const int k = size > tuning::kTiledAbove ? plan.transposed_input() : 0;
+    const int64_t least = tuning::kTiledAbove * (operands.largest == 1 ? 2 : 1);
+    const int k = size > least ? plan.transposed_input() : 0;
     if (k == 0) return false;
     if (l1_can_transpose(plan, k) && (operands.largest >= 8 || size <= tuning::kShortTiledAbove)) {
       return false;

@@ -21,8 +21,9 @@ constexpr int64_t kCrowdedBytes = 27 << 20;
 // waits for each pack that crosses a run to fetch its second part.
 constexpr int64_t kLongRunPacks = 128;
 
-// Rows of fewer packs are scattered, since the two partial packs of each would be most of the work.
-constexpr int64_t kShortestRowPacks = 4;
+// Rows of fewer packs are scattered, since the two partial packs of each would be much of the work.
+// Padding bf16 rows of four packs in this way takes 1.4 of torch's time.
+constexpr int64_t kShortestRowPacks = 8;
 
 // A broadcast input up to this size is trusted to stay in L2. It is the smallest L2 among the
 // supported data-centre GPUs.
@@ -35,13 +36,12 @@ constexpr int kMinTileExtent = 12;
 // an H100, where square tiles give 0.64.
 constexpr int kMinNarrowRowPacks = 4;
 
-// A tensor must fill this much of its skewed tiles. On an H100, matrices of 197 x 197 fill 0.59,
-// and reach 0.95 where tiles of single elements give 0.84. Those of 49 x 49 fill 0.29, and fall to
-// 0.66.
+// A tensor must fill this much of its skewed tiles. Matrices of 197 x 197 fill 0.59, and reach 0.73
+// where tiles of single elements give 0.65. Those of 131 x 65 fill 0.26, and would fall to 0.47.
 constexpr double kSkewedFill = 0.5;
 
-// On an H100, skewed tiles take 1.2 of the time of single elements at 2^20, and 0.85 of it at 2^22.
-constexpr int64_t kSkewedAbove = 1 << 21;
+// Skewed tiles take 1.1 of the time of single elements at 2^20, and 0.8 to 1.0 of it at 2^22.
+constexpr int64_t kSkewedAbove = 3 << 20;
 
 // Dimensions join a tile's side until it is a multiple of the first, or as long as the second. The
 // last tile then wastes an eighth at most.
@@ -67,7 +67,8 @@ constexpr int64_t kShiftedAbove = 1 << 20;
 // 2^26. With short broadcast rows it takes 1.2 of the time at 2^22.5.
 constexpr int64_t kGatheredAbove = 1 << 22;
 
-// Scattering a transpose takes 0.9 of the time of tiles at 2^17, and 1.3 of it at 2^18.
+// Scattering a transpose takes 0.9 of the time of tiles at 2^17, and 1.3 of it at 2^18. Tiles
+// of bytes hold twice as many, and need twice this.
 constexpr int64_t kTiledAbove = 1 << 18;
 
 // L1 can transpose rows of up to so many bytes by itself. Scattering those takes 0.6 to 0.95 of the

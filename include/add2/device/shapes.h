@@ -55,8 +55,8 @@ ADD2_FN constexpr BlockShape strided_shape(Operands operands) {
   return {packs == 4 ? 96 : 128, packs};
 }
 
-// How many offsets a thread holds at once as it gathers. On an H100 a column of 3 reaches 0.97 with
-// 8, and 0.93 with all 32, which take twice the registers.
+// How many offsets a thread holds at once as it gathers. A column of 3 reaches 0.94 with 8, and
+// 0.90 with 4. All 32 take twice the registers, and lose 0.04 on an H100.
 constexpr int kGatheredOffsets = 8;
 
 ADD2_FN constexpr BlockShape rows_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
@@ -79,9 +79,12 @@ ADD2_FN constexpr BlockShape tile_shape(Operands operands, int width) {
 // 57, and slows odd transposes from 0.75 to 0.69.
 constexpr int kTileOffsets = 4;
 
-// On an H100, an odd a + b.T in bf16 reaches 0.94 with rows of 16 packs, and 0.87 with rows of 8.
-// Tiles of twice the height gain 0.01 there, and lose up to 0.1 on smaller matrices.
-ADD2_FN constexpr BlockShape skewed_shape(Operands operands) { return {256, operands.spare(4, 2)}; }
+// The overlap of tiles is read twice, and L2 is the limit. So an odd a + b.T in bf16 gains from
+// tall tiles: 0.92 with 512 threads, and 0.89 with 256. A copy would fall from 0.80 to 0.74, and
+// bytes from 0.77 to 0.61. On an H100, rows of 8 packs lose 0.07.
+ADD2_FN constexpr BlockShape skewed_shape(Operands operands) {
+  return {operands.inputs == 2 && operands.largest == 2 ? 512 : 256, operands.spare(4, 2)};
+}
 constexpr int kSkewedRowPacks = 16;
 
 // With narrower packs, elements are large enough to be moved singly: float32 reaches 0.92 so.

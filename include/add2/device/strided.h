@@ -168,8 +168,13 @@ struct Strided : StridedArguments<Sig::kOperands> {
     for (int p = 0; p < kPacks; ++p) {
       const int32_t count = source.left_in_run(first[p]);
       if (count >= kWidth) continue;
-      const char* next_run = source.data + source.map.offset(first[p] + count) * int64_t{sizeof(T)};
-      packs[p] = Memory::joined(packs[p], count, Memory::load_within(next_run, -count, 1, kWidth));
+      const int64_t start = source.map.offset(first[p] + count) - count;
+      Pack rest{};
+      ADD2_UNROLL
+      for (int j = 1; j < kWidth; ++j) {
+        if (j >= count) rest.set(j, load_element<T>(source.data + start * int64_t{sizeof(T)}, j));
+      }
+      packs[p] = Memory::joined(packs[p], count, rest);
     }
     return packs;
   }
