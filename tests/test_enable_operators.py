@@ -141,6 +141,10 @@ def test_a_gpu_takes_what_it_wins():
         ("silu", F.silu, (x[:, :1024],), (x[:64, :1024],)),
         ("div", torch.div, (x, x[0]), (x[:64], x[0])),
         ("where", torch.where, (x[0] > 0, x, x), (x > 0, x, x)),
+        ("mul", torch.mul, (x[0, 4:], x[1, 4:]), (x[0, 4:], x[1, 3:-1])),
+        ("add", torch.add, (x[:1024], x[1024:]), (x, x)),
+        ("sub", torch.sub, (x[:512], x[0]), (x[:512].double(), x[0].double())),
+        ("cat", lambda dim: torch.cat([x, x, x], dim), (1,), (0,)),
     ]:
         assert is_taken(name, "cuda", call, *wins), name
         assert not is_taken(name, "cuda", call, *loses), name

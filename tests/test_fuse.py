@@ -297,6 +297,20 @@ def test_autocast(device):
     assert_as_eager(function, operands(device, grad=True))
 
 
+def test_a_clamp_that_broadcasts_its_input_has_eagers_gradients_or_error(device):
+    def function(x, low, high):
+        return -x.clamp(low, high)
+
+    def outcome(f):
+        try:
+            return [x.tolist() for x in with_gradients(f, inputs)]
+        except RuntimeError as error:  # Of torch 2.11.
+            return str(error)
+
+    inputs = [random(shape, device=device).requires_grad_() for shape in [(16,), (4, 16), (16,)]]
+    assert outcome(add2.fuse(function)) == outcome(function)
+
+
 def test_an_error_comes_after_the_writes_before_it(device):
     @add2.fuse
     def function(x, y):
