@@ -131,7 +131,7 @@ def agree(a, b):
 
 
 def check_case(rng, device):
-    """Returns whether a kernel of ours ran."""
+    """Returns what became of the program."""
     writes = rng.random() < 0.35
     text, scope = draw_program(rng, device, writes), {"torch": torch, "F": F}
     exec(text, scope)
@@ -151,14 +151,16 @@ def check_case(rng, device):
             try:
                 assert agree(*pair), "values differ"
             except AssertionError as error:
+                # As x.mul_(x[..., :1]) does on a GPU.
+                if not all(agree(outcome(scope["program"], *drawn)[i], pair[1]) for _ in range(3)):
+                    return "racy in eager"
                 raise AssertionError(f"{described}\nitem {i} of {len(actual)}: {error}") from None
         strides = [
             [x.stride() for x in each if torch.is_tensor(x)][:1] for each in (actual, expected)
         ]
         assert strides[0] == strides[1], described
-    return any(
-        x.execution.kernels and x.execution.is_trusted for x in log if hasattr(x, "execution")
-    )
+    ran = [x.execution for x in log if hasattr(x, "execution")]
+    return "fused" if any(x.kernels and x.is_trusted for x in ran) else "left to torch"
 
 
 def fuzz_fuse(device, seed, cases, keep_going=False):
@@ -169,7 +171,7 @@ def fuzz_fuse(device, seed, cases, keep_going=False):
         warnings.filterwarnings("error", "add2")
         for case in range(seed, seed + cases):
             try:
-                counts["fused" if check_case(random.Random(case), device) else "left to torch"] += 1
+                counts[check_case(random.Random(case), device)] += 1
             except AssertionError as error:
                 if not keep_going:
                     raise

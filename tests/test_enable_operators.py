@@ -145,6 +145,7 @@ def test_a_gpu_takes_what_it_wins():
         ("add", torch.add, (x[:1024], x[1024:]), (x, x)),
         ("sub", torch.sub, (x[:512], x[0]), (x[:512].double(), x[0].double())),
         ("cat", lambda dim: torch.cat([x, x, x], dim), (1,), (0,)),
+        ("cat", lambda x: torch.cat([x, x]), (x[:512],), (x[:1024],)),
     ]:
         assert is_taken(name, "cuda", call, *wins), name
         assert not is_taken(name, "cuda", call, *loses), name

@@ -297,6 +297,17 @@ def test_autocast(device):
     assert_as_eager(function, operands(device, grad=True))
 
 
+@pytest.mark.parametrize("steps", [1, 64])
+def test_gradients_add_up_in_order_when_a_last_use_ends_the_tape(steps, device):
+    def function(x):
+        y = x * x
+        for _ in range(steps - 1):
+            y = -y
+        return y, x.cumsum(0) if steps == 1 else x * 3
+
+    assert_as_eager(function, [random((1000,), device=device).requires_grad_()])
+
+
 def test_a_clamp_that_broadcasts_its_input_has_eagers_gradients_or_error(device):
     def function(x, low, high):
         return -x.clamp(low, high)

@@ -78,7 +78,6 @@ class Recorder {
     if (role == Role::Query || role == Role::ShapeQuery) return run();
     call_.read(identity, args.ptr(), keywords, role == Role::Pointwise);
     if (call_.tensors.empty() && call_.is_whole) return run();
-    note_later_uses();
 
     Held<Step> step =
         role >= Role::Pointwise && may_record() ? step_for(function, args, keywords) : Held<Step>();
@@ -92,6 +91,7 @@ class Recorder {
     const bool only_reads = role != Role::Unknown && !writes && call_.is_whole;
     only_reads && !tape_->has_writes() && !tape_->has_node() ? tape_->run_for(call_, log_)
                                                              : run_tape();
+    note_later_uses();
     if (writes) preserve_saved_inputs();
     if (log_) log_.attr("append")(function);
     return run();
@@ -199,6 +199,7 @@ class Recorder {
       if (rehearses_) PyErr_SetNone(stop.ptr()), throw py::error_already_set();
       run_tape();
     }
+    note_later_uses();
     if (known.kind == Step::Kind::View) {
       asked_for_shapes = true;
       py::object views = run();
@@ -226,6 +227,7 @@ class Recorder {
       finished_.push_back(std::move(finished));
   }
 
+  // By the call at hand, which may itself have ended the last tape.
   void note_later_uses() const {
     for (const auto& [node, reused] : finished_) {
       bool& apart = static_cast<FusedBackward&>(*node).keeps_uses_apart;

@@ -177,11 +177,16 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   if (minds_speed() && launches > 1 && step_bytes * shape[dim] < kShortestRowBytes * launches)
     return std::nullopt;
 
-  // Where each part is one stretch of the result, torch's single launch is at the limit.
+  // Where each part is one stretch of the result, torch's single launch is at the limit, and
+  // ours would lose a fifth where it crowds the cache.
   const auto is_whole = [&](const Tensor* part) {
     return part->is_contiguous() && int64_t(part->nbytes()) == step_bytes * sizes_of(*part)[dim];
   };
-  if (minds_speed() && launches > 1 && std::all_of(parts.begin(), parts.end(), is_whole))
+  const int64_t part_bytes = first.nbytes();
+  const bool crowds = 2 * int64_t(parts.size()) * part_bytes >= cuda::tuning::kCrowdedBytes &&
+                      part_bytes < cuda::tuning::kBackwardsBytes;
+  if (minds_speed() && (launches > 1 || crowds) &&
+      std::all_of(parts.begin(), parts.end(), is_whole))
     return std::nullopt;
 
   const Tensor* result = assembly.start(shape, format, launches);
