@@ -113,6 +113,8 @@ def main() -> None:
     for name in with_progress(names, names):
         compiles = options.compile is not None and name in (options.compile or MODELS)
         results.rows += rows_of(name, options.device, options.batches, options.seconds, compiles)
+        if options.json:  # A whole run takes minutes, and may be interrupted.
+            results.write(options.json)
     results.finish(options.json)
 
 

@@ -29,7 +29,9 @@ def draw_chart() -> None:
     from plot import plot
 
     results = Results.read(HERE / "data" / "models.json")
-    plot(results, DOCS / "models.png", [row for row in results.rows if row.group == "inference"])
+    plot(
+        results, DOCS / "models.png", [row for row in results.rows if "compile" in row.microseconds]
+    )
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -78,7 +79,7 @@ class Results:
             if word in ("--json", "--plot")
             for after in (0, 1)
         }
-        command = " ".join(word for i, word in enumerate(words) if i not in outputs)
+        command = shlex.join(word for i, word in enumerate(words) if i not in outputs)
         return cls(
             hardware,
             f"add2 {add2.__version__}, torch {torch.__version__}",
