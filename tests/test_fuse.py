@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import add2
-from fuzz_fuse import fuzz_fuse
+from add2._fuse import formulas, learn
+from fuzz_fuse import ROUNDED, choices, fuzz_fuse
 from support import assert_same, operators_run, random, run_python, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -513,6 +514,22 @@ def test_foreach_checks_every_row_first_and_keeps_shared_rows_in_order(device):
     x = torch.ones(100_000, device=device)
     add2.fuse(lambda a, b: a.mul_(2).add_(b)).foreach([x] * 4, [x] * 4)
     assert x.unique() == 4**4
+
+
+@pytest.mark.parametrize("step", choices(ROUNDED))
+def test_what_only_a_gpu_fuses_has_a_formula(step, monkeypatch):
+    """An error while a call is learned would only leave that call to torch."""
+
+    class Learning(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            learned.append(learn(function, args, kwargs or {}, True))
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(formulas, "_is_exact_on_cpu", lambda op: True)
+    scope, learned = {name: random((4, 16)) for name in "abc"}, []
+    with Learning():
+        eval(step, {"torch": torch, "F": F, "n": 0.3, **scope})
+    assert learned and None not in learned
 
 
 def test_random_programs(device):

@@ -152,7 +152,8 @@ def formula_of(op: Op) -> Formula | None:
         return None  # torch truncates the number, or raises, by its value.
     if op.device.type == "cpu" and not _is_exact_on_cpu(op):
         return None
-    if op.name == "clamp" and len(op.inputs) == 3 and op.arguments["self"].sizes != result.sizes:
+    has_two_bounds = all(isinstance(op.arguments.get(x), View) for x in ("min", "max"))
+    if has_two_bounds and op.arguments["self"].sizes != result.sizes:
         return None  # Eager's backward pass may raise, and would not while we watch it.
     if op.name in _JOINS:
         return None if op.writes else _join(op, result)

@@ -1,7 +1,6 @@
 // The skewed route: a transposition of small elements whose rows start anywhere. Each row is moved
 // in the aligned packs that it lies in, so the rows of a tile are shifted against each other by
-// less than a pack. Tiles overlap by one to make up for it, and shared memory is read by the
-// element.
+// less than a pack. Tiles overlap by one to make up for it, and shared memory is read singly.
 #pragma once
 
 #include "add2/device/index_map.h"
