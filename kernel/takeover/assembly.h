@@ -182,9 +182,7 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   const auto is_whole = [&](const Tensor* part) {
     return part->is_contiguous() && int64_t(part->nbytes()) == step_bytes * sizes_of(*part)[dim];
   };
-  const int64_t part_bytes = first.nbytes();
-  const bool crowds = 2 * int64_t(parts.size()) * part_bytes >= cuda::tuning::kCrowdedBytes &&
-                      part_bytes < cuda::tuning::kBackwardsBytes;
+  const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts.size() * first.nbytes());
   if (minds_speed() && (launches > 1 || crowds) &&
       std::all_of(parts.begin(), parts.end(), is_whole))
     return std::nullopt;

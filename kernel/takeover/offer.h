@@ -151,7 +151,7 @@ class Mapping {
     if (!kIsAdd && is_misaligned() && !casts() && is_dense()) return false;
     const int64_t size = c10::elementSize(call_.dtype()), bytes = numel_ * size;
     if (numel_ <= (1 << 16) || bytes >= cuda::tuning::kBackwardsBytes || casts()) return true;
-    const bool is_a_draw = kIsAdd && Op::kOperands * bytes < cuda::tuning::kCrowdedBytes;
+    const bool is_a_draw = kIsAdd && !cuda::tuning::crowds_cache(bytes, Op::kOperands * bytes);
     return size < 8 && (is_a_draw || !is_dense());
   }
 

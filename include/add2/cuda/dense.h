@@ -20,17 +20,12 @@ inline bool are_aligned(const Plan& plan, int count, int width, int head = 0) {
   return true;
 }
 
-// Whether the call is too large for all its operands to stay in L2, but its output could.
-inline bool crowds_cache(const Plan& plan) {
-  return plan.bytes(0) < tuning::kBackwardsBytes && plan.bytes() >= tuning::kCrowdedBytes;
-}
-
 inline void start_flat(const Plan& plan, Operands operands, Launcher& launcher) {
   const BlockShape shape = flat_shape(operands);
   FlatArguments<kMaxOperands> flat;
   flat.numel = plan.numel;
   flat.blocks = ceil_div(plan.numel, shape.size() * operands.width());
-  flat.evicts_inputs = crowds_cache(plan);
+  flat.evicts_inputs = tuning::crowds_cache(plan.bytes(0), plan.bytes());
   for (int k = 0; k < plan.operands; ++k) flat.data[k] = plan.operand[k].data;
   launcher.start({Route::Flat, &flat, flat.blocks, shape.threads});
 }
@@ -40,8 +35,7 @@ inline int head_elements(const Plan& plan, int width) {
   for (int d = 1; d < plan.rank; ++d) {
     if (plan.dim[d].stride[0] != plan.dim[d - 1].size * plan.dim[d - 1].stride[0]) return 0;
   }
-  const Operand& out = plan.operand[0];
-  return -(reinterpret_cast<uintptr_t>(out.data) / size_of(out.dtype)) % width;
+  return elements_before_pack(plan.operand[0], width);
 }
 
 inline PackedSpan packed_span(const Plan& plan, int width, BlockShape shape) {

@@ -34,6 +34,18 @@ inline bool is_aligned(const Plan& plan, int k, int width, int head = 0) {
   return ((address + head * size) & (width * size - 1)) == 0;
 }
 
+// The same for the start of each of its rows along dimension `side`.
+inline bool has_aligned_rows(const Plan& plan, int k, int side, int width) {
+  for (int d = 0; d < plan.rank; ++d) {
+    if (d != side && plan.dim[d].stride[k] % width != 0) return false;
+  }
+  return is_aligned(plan, k, width);
+}
+
+inline int elements_before_pack(const Operand& operand, int width) {
+  return -(reinterpret_cast<uintptr_t>(operand.data) / size_of(operand.dtype)) % width;
+}
+
 // Operand k's offset from the index of a step in the dimensions from `first` on.
 template <int MaxTerms>
 void map_operand(IndexMap<MaxTerms>& map, const Plan& plan, int k, int first = 0) {

@@ -72,16 +72,11 @@ class SkewedTiles {
 
   // For operand k's rows along dimension `side`.
   int overlap_for(int k, int side) const {
-    bool aligned = is_aligned(plan_, k, width_);
-    for (int d = 0; d < plan_.rank; ++d) {
-      aligned &= d == side || plan_.dim[d].stride[k] % width_ == 0;
-    }
-    return aligned ? 0 : width_;
+    return has_aligned_rows(plan_, k, side, width_) ? 0 : width_;
   }
 
   bool is_skewed_as_output(int k) const {
-    const Operand& out = plan_.operand[0];
-    const int head = -(reinterpret_cast<uintptr_t>(out.data) / size_of(out.dtype)) % width_;
+    const int head = elements_before_pack(plan_.operand[0], width_);
     bool same = plan_.dim[0].stride[k] == 1 && is_aligned(plan_, k, width_, head);
     for (int d = 1; d < plan_.rank; ++d) {
       same &= (plan_.dim[d].stride[k] - plan_.dim[d].stride[0]) % width_ == 0;

@@ -58,10 +58,7 @@ struct TileDims {
     for (int k = 0; k < plan.operands; ++k) {
       if (plan.operand[k].is_constant()) continue;
       const int side = is_staged(plan, k) ? y.dim[0] : 0;
-      if (plan.dim[side].stride[k] != 1 || !is_aligned(plan, k, width)) return false;
-      for (int d = 0; d < plan.rank; ++d) {
-        if (d != side && plan.dim[d].stride[k] % width != 0) return false;
-      }
+      if (plan.dim[side].stride[k] != 1 || !has_aligned_rows(plan, k, side, width)) return false;
     }
     return plan.dim[0].size % width == 0 && plan.dim[y.dim[0]].size % width == 0;
   }

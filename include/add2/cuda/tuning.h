@@ -17,6 +17,11 @@ constexpr int64_t kBackwardsBytes = 24 << 20;
 // would lose up to 8% at 6 MB. It ends where walking backwards begins: from 64 MB it loses 1 to 6%.
 constexpr int64_t kCrowdedBytes = 27 << 20;
 
+// Whether a call is too large for all its operands to stay in L2, but its output could.
+constexpr bool crowds_cache(int64_t output_bytes, int64_t all_bytes) {
+  return output_bytes < kBackwardsBytes && all_bytes >= kCrowdedBytes;
+}
+
 // Runs of fewer packs are gathered, and not shifted. This is what a warp takes at once, and it
 // waits for each pack that crosses a run to fetch its second part.
 constexpr int64_t kLongRunPacks = 128;
