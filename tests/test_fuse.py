@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import add2
-from add2._fuse import formulas, learn
+from add2._fuse import formulas, learn, try_out
 from fuzz_fuse import ROUNDED, choices, fuzz_fuse
 from support import assert_same, operators_run, random, run_python, same_bits
 
@@ -518,11 +518,9 @@ def test_foreach_checks_every_row_first_and_keeps_shared_rows_in_order(device):
 
 @pytest.mark.parametrize("step", choices(ROUNDED))
 def test_what_only_a_gpu_fuses_has_a_formula(step, monkeypatch):
-    """An error while a call is learned would only leave that call to torch."""
-
     class Learning(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            learned.append(learn(function, args, kwargs or {}, True))
+            learned.append(learn(try_out(function, args, kwargs or {}, True)))
             return function(*args, **kwargs or {})
 
     monkeypatch.setattr(formulas, "_is_exact_on_cpu", lambda op: True)
@@ -530,6 +528,13 @@ def test_what_only_a_gpu_fuses_has_a_formula(step, monkeypatch):
     with Learning():
         eval(step, {"torch": torch, "F": F, "n": 0.3, **scope})
     assert learned and None not in learned
+
+
+def test_an_error_of_add2s_own_is_not_taken_for_a_wrong_call(monkeypatch):
+    monkeypatch.setattr(formulas, "formula_of", lambda op: 1 / 0)
+    unseen = torch.ones(3, 1, 41)
+    with pytest.raises(ZeroDivisionError):
+        gate(unseen, unseen)
 
 
 def test_random_programs(device):

@@ -82,7 +82,6 @@ const OnImport bindings(+[](py::module_& module) {
   module.def("fuse_start", [](py::object planner, py::object stop) {
     Recorder::planner = planner.release(), Recorder::stop = stop.release();
   });
-  module.def("fuse_forget", [] { known_steps.clear(), known_schedules.clear(); });
   module.def("fuse_record", record);
   module.def("fuse_rehearse", rehearse);
   module.def("fuse_group_rows", group_rows);

@@ -164,14 +164,16 @@ class Recorder {
 
   // None if torch is to run the call. So it is if the call is wrong, and the error is then torch's.
   Held<Step> step_for(py::handle function, py::handle args, PyObject* keywords) {
+    py::object trial;  // Once there is one, an error is add2's own, and must not be hidden.
     try {
       return known_steps.find(call_.words, [&] {
-        return planner.attr("learn")(
+        trial = planner.attr("try_out")(
             function, args, keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict(),
             !call_.numbers.empty());
+        return trial.is_none() ? trial : planner.attr("learn")(trial);
       });
     } catch (const py::error_already_set& error) {
-      if (rehearses_ || !error.matches(PyExc_Exception)) throw;
+      if (trial || rehearses_ || !error.matches(PyExc_Exception)) throw;
       return {};
     }
   }
