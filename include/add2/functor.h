@@ -29,7 +29,7 @@ struct Functor {
   template <class T>
   static constexpr bool kSupports = kind_of<T> == Kind::Floating;
 
-  // Whether an input may be a number in place of memory.
+  // Whether, on a GPU, an input may be a number in place of memory.
   static constexpr bool kTakesNumbers = Inputs > 1;
 
   // Whether a functor of two inputs does so little that a CPU only waits for memory. It then gets

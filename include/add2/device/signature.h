@@ -95,8 +95,8 @@ struct Arithmetic {
   }
 
  private:
-  // Choosing between a number and memory at every element would be a tenth of a kernel. So small
-  // integers are chosen a word at a time, and a bfloat16 by the instruction that widens it.
+  // Small integers are chosen between a number and memory a word at a time: at every element, that
+  // would be a tenth of a kernel.
   template <int K, class Stored = typename Sig::template Stored<K>>
   static constexpr bool kPackHoldsNumber =
       Sig::kHasNumbers && sizeof(Stored) < 4 && !is_float16<Stored> &&
@@ -105,16 +105,8 @@ struct Arithmetic {
   template <int K>
   ADD2_FN auto input(const Pack& pack, int j) const {
     using Stored = typename Sig::template Stored<K>;
-    using Own = typename Sig::template Own<K>;
-    if constexpr (Sig::kHasNumbers && std::is_same_v<Stored, BFloat16> &&
-                  (std::is_same_v<Own, BFloat16> || std::is_same_v<Own, float>)) {
-      const uint32_t word = pack.word[j / 2], kept = is_number(K) ? 0 : 0xFFFF0000;
-      const uint32_t bits = is_number(K) ? bit_cast<uint32_t>(number<K>()) : 0;
-      return bit_cast<float>(j % 2 ? (word & kept) | bits : word * -kept + bits);
-    } else {
-      const auto value = Sig::template from_stored<K>(pack.get<Stored>(j));
-      return !kPackHoldsNumber<K> && is_number(K) ? number<K>() : value;
-    }
+    const auto value = Sig::template from_stored<K>(pack.get<Stored>(j));
+    return !kPackHoldsNumber<K> && is_number(K) ? number<K>() : value;
   }
 
   ADD2_FN auto element(const Inputs& inputs, int j) const {

@@ -23,6 +23,9 @@ struct Mul : Functor<2> {
 };
 
 struct Div : Functor<2> {
+  // On a GPU torch multiplies by a number's reciprocal. Asking for numbers would cost 4%.
+  static constexpr bool kTakesNumbers = false;
+
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
     return a / b;
