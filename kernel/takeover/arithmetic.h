@@ -128,8 +128,9 @@ Taken activate(const Offer& offer, c10::ArrayRef<Argument> inputs, const Op& op 
     return std::nullopt;
   }
   const Mapping mapping(offer, inputs, first.scalar_type());
-  if (minds_speed() && (mapping.is_dense() || mapping.is_small_for_a_gpu())) return std::nullopt;
-  return mapping.run(op);
+  const bool loses =
+      mapping.is_dense() || mapping.is_small_for_a_gpu() || mapping.gathers_from_cache();
+  return minds_speed() && loses ? std::nullopt : mapping.run(op);
 }
 
 template <class Op>

@@ -87,10 +87,19 @@ class Mapping {
            });
   }
 
-  // Such a call is scattered, and each thread then has eight results in a row to wait for. Only
+  // Such a call is scattered, and a thread may then have eight results in a row to wait for. Only
   // cheap arithmetic can afford that.
   bool is_small_for_a_gpu() const {
     return offer_.device.is_cuda() && numel_ <= cuda::tuning::kStridedAbove;
+  }
+
+  // Whether an input has gaps between its elements, in a call that the cache can hold. Costly
+  // arithmetic then takes up to 1.15 of torch's time.
+  bool gathers_from_cache() const {
+    return bytes() < cuda::tuning::kBackwardsBytes && any_input([](const Tensor& x) {
+             const int64_t fastest = fastest_dim(x);
+             return fastest != 0 && x.stride(fastest) > 1;
+           });
   }
 
   template <class Op>
@@ -121,6 +130,8 @@ class Mapping {
   }
 
  private:
+  int64_t bytes() const { return numel_ * c10::elementSize(call_.dtype()); }
+
   at::ScalarType out_dtype() const {
     return offer_.out ? offer_.out->scalar_type() : call_.dtype();
   }
@@ -149,10 +160,9 @@ class Mapping {
   bool gains_on_gpu() const {
     constexpr bool kIsAdd = std::is_same_v<Op, Add>;
     if (!kIsAdd && is_misaligned() && !casts() && is_dense()) return false;
-    const int64_t size = c10::elementSize(call_.dtype()), bytes = numel_ * size;
-    if (numel_ <= (1 << 16) || bytes >= cuda::tuning::kBackwardsBytes || casts()) return true;
-    const bool is_a_draw = kIsAdd && !cuda::tuning::crowds_cache(bytes, Op::kOperands * bytes);
-    return size < 8 && (is_a_draw || !is_dense());
+    if (numel_ <= (1 << 16) || bytes() >= cuda::tuning::kBackwardsBytes || casts()) return true;
+    const bool is_a_draw = kIsAdd && !cuda::tuning::crowds_cache(bytes(), Op::kOperands * bytes());
+    return c10::elementSize(call_.dtype()) < 8 && (is_a_draw || !is_dense());
   }
 
   bool is_misaligned() const {
