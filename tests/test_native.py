@@ -11,6 +11,7 @@ ROUTES = {
     "flat",
     "offset",
     "scattered",
+    "scattered_tiny",
     "scattered_any_dtypes",
     "scattered_any_rank",
     "patches",

@@ -67,9 +67,14 @@ class Emulator : public Router {
           *static_cast<const ScatteredArguments<kMaxOperands, kAnyRank>*>(launch.arguments);
       return walk.operand[0].map.terms >= plan_.rank ? "patches" : "scattered_any_dtypes";
     }
-    const char* names[] = {"flat", "offset",      "broadcast",      "",
-                           "rows", "tiled_packs", "tiled_elements", "skewed",
-                           "",     "batched",     "scattered",      "scattered_any_rank"};
+    if (launch.route == Route::Scattered) {
+      const auto& walk =
+          *static_cast<const ScatteredArguments<kMaxOperands, kUsualRank>*>(launch.arguments);
+      return walk.is_tiny ? "scattered_tiny" : "scattered";
+    }
+    const char* names[] = {
+        "flat",           "offset", "broadcast", "",        "rows", "tiled_packs",
+        "tiled_elements", "skewed", "",          "batched", "",     "scattered_any_rank"};
     return names[int(launch.route)];
   }
 

@@ -16,9 +16,12 @@ void start_scattered(Route route, const Plan& plan, Operands operands, Launcher&
     scattered.operand[k].dtype = plan.operand[k].dtype;
     map_operand(scattered.operand[k].map, plan, k);
   }
-  const int64_t chunks = ceil_div(plan.numel, shape.size());
-  launcher.start({route, &scattered, order_blocks(scattered.chunk, plan, chunks, shape.size()),
-                  shape.threads});
+  scattered.is_tiny = route == Route::Scattered && plan.numel <= tuning::kTinyElements;
+  const int64_t blocks =
+      scattered.is_tiny
+          ? ceil_div(plan.numel, shape.threads)
+          : order_blocks(scattered.chunk, plan, ceil_div(plan.numel, shape.size()), shape.size());
+  launcher.start({route, &scattered, blocks, shape.threads});
 }
 
 }  // namespace add2::cuda

@@ -3,8 +3,8 @@
 // have no kernel of their own.
 #pragma once
 
+#include "add2/device/element.h"
 #include "add2/device/index_map.h"
-#include "add2/device/signature.h"
 
 namespace add2::cuda {
 
@@ -22,6 +22,7 @@ template <int N, int Rank>
 struct ScatteredArguments {
   uint32_t numel;
   DType common;
+  bool is_tiny;       // A thread then takes one element.
   IndexMap<2> chunk;  // From the number of a block.
   struct {
     char* data;
@@ -39,6 +40,11 @@ struct Scattered : ScatteredArguments<Sig::kOperands, Rank> {
   static constexpr bool kUsesSharedMemory = false;
 
   ADD2_FN void run(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread) const {
+    if constexpr (Rank == kUsualRank && !Untyped) {
+      if (this->is_tiny) {
+        return process_element(arithmetic, this->operand, block * kThreads + thread, this->numel);
+      }
+    }
     const uint32_t first = this->chunk.offset(block) * uint32_t{kThreads * kElements} + thread;
     if (first >= this->numel) return;
     // Indices out of range are moved to the last element, so that loads need no guard.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "add2/device/dense.h"
+#include "add2/device/element.h"
 
 namespace add2::cuda {
 
@@ -54,7 +55,9 @@ struct Strided : StridedArguments<Sig::kOperands> {
   using Stored = typename Sig::template Stored<K>;
 
   ADD2_FN void run(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread) const {
-    if (block == span.blocks) return run_element(arithmetic, span.leftover(thread));
+    if (block == span.blocks) {
+      return process_element(arithmetic, operand, span.leftover(thread), span.numel);
+    }
     const uint32_t start =
         span.head + chunk.offset(block) * uint32_t{kBlockElements} + thread * kWidth;
     if (start >= span.tail) return;
@@ -98,20 +101,6 @@ struct Strided : StridedArguments<Sig::kOperands> {
  private:
   using Indices = Array<uint32_t, kPacks>;
   using Packs = Array<Pack, kPacks>;
-
-  ADD2_FN void run_element(const Arithmetic<Sig>& arithmetic, uint32_t index) const {
-    if (index >= span.numel) return;
-    Array<Pack, Sig::kInputs> inputs{};
-    static_for<Sig::kOutputs, Sig::kOperands>([&](auto k) {
-      if (arithmetic.is_number(k)) return;
-      inputs[k - Sig::kOutputs] =
-          Packed<Stored<k.value>, 1>::load(operand[k].data, operand[k].map.offset(index));
-    });
-    const auto outputs = arithmetic.template apply<1>(inputs);
-    static_for<0, Sig::kOutputs>([&](auto k) {
-      Packed<Stored<k.value>, 1>::store(operand[k].data, operand[k].map.offset(index), outputs[k]);
-    });
-  }
 
   template <int K>
   ADD2_FN Packs load_unaligned(const Indices& first) const {
