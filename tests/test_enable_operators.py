@@ -140,6 +140,7 @@ def test_a_gpu_takes_what_it_wins():
     for name, call, wins, loses in [
         ("silu", F.silu, (x[:, :1024],), (x[:64, :1024],)),
         ("silu", F.silu, (x.repeat(2, 2)[:, ::2],), (x[:, ::2],)),
+        ("copy", lambda step: x.clone()[:, ::step].copy_(x[:, ::step]), (3,), (4,)),
         ("div", torch.div, (x, x[0]), (x[:64], x[0])),
         ("where", torch.where, (x[0] > 0, x, x), (x > 0, x, x)),
         ("mul", torch.mul, (x[0, 4:], x[1, 4:]), (x[0, 4:], x[1, 3:-1])),

@@ -25,6 +25,11 @@ inline int64_t fastest_dim(const Tensor& tensor) {
   return fastest;
 }
 
+inline int64_t smallest_step(const Tensor& tensor) {
+  const int64_t fastest = fastest_dim(tensor);
+  return fastest == 0 ? 0 : tensor.stride(fastest);
+}
+
 struct Offer {
   Row& row;
   at::Device device;
@@ -96,10 +101,8 @@ class Mapping {
   // Whether an input has gaps between its elements, in a call that the cache can hold. Costly
   // arithmetic then takes up to 1.15 of torch's time.
   bool gathers_from_cache() const {
-    return bytes() < cuda::tuning::kBackwardsBytes && any_input([](const Tensor& x) {
-             const int64_t fastest = fastest_dim(x);
-             return fastest != 0 && x.stride(fastest) > 1;
-           });
+    return bytes() < cuda::tuning::kBackwardsBytes &&
+           any_input([](auto& x) { return smallest_step(x) > 1; });
   }
 
   template <class Op>
