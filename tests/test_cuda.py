@@ -68,26 +68,52 @@ def test_a_call_allocates_its_output_and_nothing_else():
         ), layout
 
 
+def bfloats(*shape):
+    return random(shape, torch.bfloat16, "cuda")
+
+
+def assert_added_by(route, a, b):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        total = add2.add(a, b)
+    assert any(f"cuda::{route}<" in event.name for event in profiler.events())
+    assert_same(total, a + b)
+
+
 @pytest.mark.parametrize(
     ("layout", "route"),
     [
         ("dense", "Flat"),
         ("offset", "Offset"),
-        *(
-            (name, "Strided")
-            for name in ("row", "7x7 bias", "odd column", "odd row", "large step 2")
-        ),
+        *((name, "Strided") for name in ("row", "7x7 bias", "odd column", "odd row")),
         *((name, "Tiled") for name in ("transposed", "odd transposed", "reversed")),
         ("large odd transposed", "Skewed"),
         *((name, "Narrow") for name in ("channels last", "RGB")),
-        *((name, "Scattered") for name in ("small", "step 5", "rank 12")),
+        *((name, "Scattered") for name in ("small", "large step 2", "step 5", "rank 12")),
     ],
 )
 def test_the_layouts_reach_every_route(layout, route):
-    a, b = LAYOUTS[layout](lambda *shape: random(shape, torch.bfloat16, "cuda"))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        add2.add(a, b)
-    assert any(f"cuda::{route}<" in event.name for event in profiler.events())
+    assert_added_by(route, *LAYOUTS[layout](bfloats))
+
+
+def test_packs_are_put_together_only_where_that_repays():
+    def stepped(n, dtype):
+        return random((n,), dtype, "cuda"), random((2 * n,), dtype, "cuda")[::2]
+
+    def shifted(rows):
+        return bfloats(rows, 2049)[:, :2048]
+
+    def across(blocks):
+        a = bfloats(blocks, 64, 8, 3).permute(1, 3, 0, 2)
+        return a, bfloats(*a.shape)
+
+    for gathers, scatters in [
+        (stepped(2**25 + 9, torch.bfloat16), stepped(2**25, torch.bfloat16)),
+        (stepped(2**22 + 9, torch.float32), stepped(2**22, torch.float32)),
+        ((shifted(800), bfloats(800, 2048)), (shifted(800), shifted(800))),
+        ((bfloats(2**21, 3), bfloats(2**21, 1)), across(2**15)),
+    ]:
+        assert_added_by("Strided", *gathers)
+        assert_added_by("Scattered", *scatters)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ inline void start_flat(const Plan& plan, Operands operands, Launcher& launcher) 
   FlatArguments<kMaxOperands> flat;
   flat.numel = plan.numel;
   flat.blocks = ceil_div(plan.numel, shape.size() * operands.width());
-  flat.evicts_inputs = tuning::crowds_cache(plan.bytes(0), plan.bytes());
+  flat.evicts_inputs = operands.inputs > 1 && tuning::crowds_cache(plan.bytes(0), plan.bytes());
   for (int k = 0; k < plan.operands; ++k) flat.data[k] = plan.operand[k].data;
   launcher.start({Route::Flat, &flat, flat.blocks, shape.threads});
 }

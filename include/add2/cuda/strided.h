@@ -40,26 +40,35 @@ inline Access choose_access(const Plan& plan, int k, int width) {
 inline bool is_sparse(const Plan& plan, int k) {
   const Dim& row = plan.dim[0];
   if (row.size >= tuning::kMinTileExtent) return std::abs(row.stride[k]) >= tuning::kScatteredStep;
-  return plan.rank > 1 && std::abs(plan.dim[1].stride[k]) >= tuning::kScatteredStep * row.size;
+  constexpr int64_t kShortBlock = 32;
+  int64_t block = row.size;
+  for (int d = 1; d < plan.rank && block < kShortBlock; block *= plan.dim[d++].size) {
+    if (std::abs(plan.dim[d].stride[k]) >= tuning::kScatteredStep * block) return true;
+  }
+  return false;
 }
 
-// Up to this many elements, scattering is faster: the more so, the less a pack saves.
-inline int64_t scattered_up_to(Access access, int width) {
-  // Two loads for two elements save nothing.
-  if (width == 2 && (access == Access::Shifted || access == Access::Gather)) return INT64_MAX;
-  if (access == Access::Gather) return tuning::kGatheredAbove;
-  return access == Access::Shifted || width == 2 ? tuning::kShiftedAbove : tuning::kStridedAbove;
+// How many elements a call needs before packs of input k are worth putting together.
+inline int64_t elements_to_repay(const Plan& plan, int k, Access access, int width) {
+  if (access == Access::Shifted) return tuning::kShiftedAbove;
+  if (access != Access::Gather) return 0;
+  const bool has_steps = width > 4 && std::abs(plan.dim[0].stride[k]) > 1;
+  return has_steps ? tuning::kSteppedAbove : tuning::kGatheredAbove;
 }
 
+// Otherwise scattering is faster.
 inline bool suits_strided(const Plan& plan, int width, int64_t size) {
-  if (width == 1 || size <= tuning::kStridedAbove) return false;
+  if (width == 1 || size <= (width == 2 ? tuning::kShiftedAbove : tuning::kStridedAbove))
+    return false;
+  int64_t needed = 0;
   for (int k = 0; k < plan.operands; ++k) {
     const Access access = choose_access(plan, k, width);
     if (k < plan.outputs && access != Access::Aligned) return false;
-    if (size <= scattered_up_to(access, width)) return false;
     if (access == Access::Gather && is_sparse(plan, k)) return false;
+    needed += elements_to_repay(plan, k, access, width);
   }
-  return true;
+  // With packs of two elements, two loads for each would save nothing.
+  return size > needed && (width > 2 || needed == 0);
 }
 
 inline bool has_whole_packs(const Plan& plan, int width) {

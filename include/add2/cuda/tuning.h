@@ -15,6 +15,7 @@ constexpr int64_t kBackwardsBytes = 24 << 20;
 // Dense operands of this many bytes together crowd the output out of L2, so inputs are marked to
 // leave first. Between two torch kernels on an H100 that gains 3 to 9% at 9 to 20 MB a tensor, and
 // would lose up to 8% at 6 MB. It ends where walking backwards begins: from 64 MB it loses 1 to 6%.
+// A lone input is not marked: a cast would gain 3% at most, and lose up to a third when repeated.
 constexpr int64_t kCrowdedBytes = 27 << 20;
 
 // Whether a call is too large for all its operands to stay in L2, but its output could.
@@ -27,8 +28,8 @@ constexpr bool crowds_cache(int64_t output_bytes, int64_t all_bytes) {
 constexpr int64_t kLongRunPacks = 128;
 
 // Rows of fewer packs are scattered, since the two partial packs of each would be much of the work.
-// Padding bf16 rows of four packs in this way takes 1.4 of torch's time.
-constexpr int64_t kShortestRowPacks = 8;
+// Padding bf16 rows in this way takes 1.4 of torch's time with four packs, and 1.1 with eight.
+constexpr int64_t kShortestRowPacks = 12;
 
 // A broadcast input up to this size is trusted to stay in L2. It is the smallest L2 among the
 // supported data-centre GPUs.
@@ -62,7 +63,7 @@ constexpr int64_t kScatteredStep = 4;
 // That saves 0.1 to 0.2 microseconds, and would lose an eighth from 2^16 elements.
 constexpr int64_t kTinyElements = 1 << 15;
 
-// Small calls have too few packs to fill the GPU, and are scattered unless dense. The next five
+// Small calls have too few packs to fill the GPU, and are scattered unless dense. The next six
 // are where that ends, in elements, as measured on an H100.
 
 // Scattering 16-bit floats takes 0.8 of the time of packs at 2^18, and 1.2 of it at 2^19.5.
@@ -72,9 +73,12 @@ constexpr int64_t kStridedAbove = 1 << 19;
 // two elements draw level with scattering at 2^20.
 constexpr int64_t kShiftedAbove = 1 << 20;
 
-// With a step of 2 in bf16, scattering takes half the time of gathering at 2^21, and the same at
-// 2^26. With short broadcast rows it takes 1.2 of the time at 2^22.5.
+// With short broadcast rows, scattering takes 1.2 of the time of gathering at 2^22.5.
 constexpr int64_t kGatheredAbove = 1 << 22;
+
+// Elements of 1 or 2 bytes with gaps between them cost most to gather. On an H200, scattering takes
+// 0.8 of the time at 2^22.5, 0.9 of it at 2^24, and the same from 2^25.
+constexpr int64_t kSteppedAbove = 1 << 25;
 
 // Scattering a transpose takes 0.9 of the time of tiles at 2^17, and 1.3 of it at 2^18. Tiles
 // of bytes hold twice as many, and need twice this.
