@@ -137,20 +137,46 @@ def test_the_cpu_takes_what_it_wins():
 @pytest.mark.cuda
 def test_a_gpu_takes_what_it_wins():
     x = torch.ones(2048, 2048, device="cuda")
+    large, wide = x.repeat(2, 2), x.repeat(2, 2)[:, :2048]
+
+    def into_gaps(x):
+        x.new_empty(len(x), x.size(1) + 1)[:, 1:].copy_(x)
+
+    def join(dim, count=3):
+        return lambda x: torch.cat([x] * count, dim)
+
     for name, call, wins, loses in [
-        ("silu", F.silu, (x[:, :1024],), (x[:64, :1024],)),
-        ("silu", F.silu, (x.repeat(2, 2)[:, ::2],), (x[:, ::2],)),
+        ("silu", F.silu, (x[:, :520],), (x[:, :512],)),
+        ("silu", F.silu, (large[:, ::2],), (x[:, ::2],)),
+        ("neg", torch.neg, (large[:3072],), (large[:3071],)),
+        ("neg", torch.neg, (wide,), (wide.clone(),)),
+        ("copy", into_gaps, (x[:2, :65],), (x[:2, :64],)),
+        ("copy", into_gaps, (large.view(-1, 64),), (large.view(-1, 32),)),
+        ("copy", into_gaps, (x.view(-1, 32),), (large.view(-1, 32),)),
+        ("copy", into_gaps, (large.half().view(-1, 32),), (large.view(-1, 32),)),
+        ("copy", into_gaps, (large.view(32, -1).T,), (large.view(-1, 32),)),
         ("copy", lambda step: x.clone()[:, ::step].copy_(x[:, ::step]), (3,), (4,)),
         ("div", torch.div, (x, x[0]), (x[:64], x[0])),
+        ("div", lambda x: x / x[0], (x.half()[:, ::2],), (x[:, ::2],)),
+        ("div", torch.div, (wide, x[0].half()), (wide, x[0])),
         ("where", torch.where, (x[0] > 0, x, x), (x > 0, x, x)),
+        ("where", lambda x: torch.where(x.T > 0, x, x), (large,), (x,)),
+        ("addcmul", lambda x: x.addcmul(x, x.T), (x[:256, :256],), (x[:257, :257],)),
+        ("pad", lambda x: F.pad(x, (1, 0)), (large.view(-1, 128),), (large.view(-1, 64),)),
+        ("pad", lambda sides: F.pad(large.view(-1, 64), sides), ((0, 0, 1, 0),), ((1, 0),)),
+        ("roll", lambda x: x.roll(1, 1), (large.view(-1, 2, 16),), (large.view(-1, 2, 8),)),
         ("mul", torch.mul, (x[0, 4:], x[1, 4:]), (x[0, 4:], x[1, 3:-1])),
         ("add", torch.add, (x[:1024], x[1024:]), (x, x)),
         ("sub", torch.sub, (x[:512], x[0]), (x[:512].double(), x[0].double())),
-        ("cat", lambda dim: torch.cat([x, x, x], dim), (1,), (0,)),
-        ("cat", lambda x: torch.cat([x, x]), (x[:512],), (x[:1024],)),
+        ("cat", join(1), (wide,), (large,)),
+        ("cat", join(1), (large[:, 1:].clone(),), (x[:, 1:].clone(),)),
+        ("cat", join(1), (large.view(-1, 64)[:, :49],), (large.view(-1, 64)[:, :47],)),
+        ("cat", join(0), (large[1:, 1:],), (large[1:, 1:].clone(),)),
+        ("cat", join(0, 2), (x[:512],), (x[:1024],)),
+        ("cat", join(1, 2), (large,), (x,)),
     ]:
-        assert is_taken(name, "cuda", call, *wins), name
-        assert not is_taken(name, "cuda", call, *loses), name
+        taken = [is_taken(name, "cuda", call, *operands) for operands in (wins, loses)]
+        assert taken == [True, False], (name, [getattr(one, "shape", one) for one in wins])
 
 
 def test_random_calls(device):

@@ -76,7 +76,10 @@ inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   if (!may_round_as_cuda(self) || !other.is_cpu() || other.dim() > 0) {
     const Argument inputs[] = {{"self", self}, {"other", other}};
     const Mapping mapping(offer, inputs, common);
-    return minds_speed() && mapping.is_small_for_a_gpu() ? std::nullopt : mapping.run(Div{});
+    // Gaps in float32 are mostly scattered, which takes up to 1.15 of torch's time.
+    const bool loses = mapping.is_small_for_a_gpu() || (self.is_cuda() && common == at::kFloat &&
+                                                        !mapping.casts() && mapping.has_gaps());
+    return minds_speed() && loses ? std::nullopt : mapping.run(Div{});
   }
   // torch's CUDA kernel multiplies by the reciprocal of a number, which it takes in double.
   check_memory("div", {"other", other});
@@ -115,8 +118,9 @@ inline Taken addcmul(const Offer& offer, const Tensor& self, const Tensor& a, co
       !has_plain_nans(offer, common)) {
     return std::nullopt;
   }
-  return Mapping(offer, inputs, common)
-      .run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
+  const Mapping mapping(offer, inputs, common);
+  if (minds_speed() && mapping.transposes_in_cache()) return std::nullopt;
+  return mapping.run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
 }
 
 // Dense operands are bound by arithmetic, which is no faster here.

@@ -172,19 +172,21 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
                      std::all_of(parts.begin(), parts.end(),
                                  [&](auto part) { return part->sizes() == first.sizes(); });
   const int64_t launches = pairs ? ceil_div(parts.size(), 2) : parts.size();
-  // Each launch would write a part of every sector.
-  constexpr int64_t kShortestRowBytes = 64;
-  if (minds_speed() && launches > 1 && step_bytes * shape[dim] < kShortestRowBytes * launches)
+  // Each launch would write a part of every sector, or else single elements.
+  const int64_t shortest_row_bytes =
+      cuda::kPackBytes * (has_packs ? 4 : cuda::tuning::kShortestRowPacks);
+  if (minds_speed() && launches > 1 && step_bytes * shape[dim] < shortest_row_bytes * launches)
     return std::nullopt;
 
-  // Where each part is one stretch of the result, torch's single launch is at the limit, and
-  // ours would lose a fifth where it crowds the cache.
-  const auto is_whole = [&](const Tensor* part) {
-    return part->is_contiguous() && int64_t(part->nbytes()) == step_bytes * sizes_of(*part)[dim];
-  };
+  // torch's single launch is at the limit if the parts are contiguous, and their rows are packs or
+  // whole parts. Ours would lose up to a fifth with several launches, or where it crowds the cache.
+  // With any other contiguous parts, several launches gain only once they outgrow the cache.
+  const bool is_one_row =
+      step_bytes * shape[dim] == c10::multiply_integers(shape) * int64_t(first.element_size());
   const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts.size() * first.nbytes());
-  if (minds_speed() && (launches > 1 || crowds) &&
-      std::all_of(parts.begin(), parts.end(), is_whole))
+  const bool loses = has_packs || is_one_row ? launches > 1 || crowds : launches > 1 && crowds;
+  if (minds_speed() && loses &&
+      std::all_of(parts.begin(), parts.end(), [](auto part) { return part->is_contiguous(); }))
     return std::nullopt;
 
   const Tensor* result = assembly.start(shape, format, launches);
@@ -225,11 +227,12 @@ inline Taken pad(const Offer& offer, const Tensor& self, c10::SymIntArrayRef wid
       *std::min_element(margins.begin(), margins.end()) < 0) {
     return std::nullopt;
   }
-  // Short rows, or a transpose into rows with gaps, would be moved an element at a time.
-  constexpr int64_t kShortestRow = 32;
+  // Short rows, or a transpose into rows with gaps, would be moved an element at a time. Where each
+  // row has margins, every launch writes a part of its sectors, so it must be longer still.
   const bool has_channels_last = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
   const int64_t fastest = has_channels_last ? 1 - self.dim() : -1;
-  if (minds_speed() && (fastest_dim(self) != fastest || self.size(fastest) < kShortestRow))
+  const int64_t shortest_row = !has_channels_last && margins[0] + margins[1] > 0 ? 96 : 32;
+  if (minds_speed() && (fastest_dim(self) != fastest || self.size(fastest) < shortest_row))
     return std::nullopt;
   check_memory("pad", {"self", self});
   at::DimVector sizes(self.sizes());
@@ -267,9 +270,11 @@ inline Taken roll(const Offer& offer, const Tensor& self, c10::SymIntArrayRef st
     return std::nullopt;
   }
   const auto rolled = at::dim_list_to_bitset(dims, self.dim());  // Throws if one is repeated.
+  if (self.dim() == 0) return std::nullopt;
   constexpr int64_t kShortestRow = 32;
-  if (self.dim() == 0 || (minds_speed() && rolled[self.dim() - 1] && self.size(-1) < kShortestRow))
-    return std::nullopt;
+  for (int64_t d = 0; minds_speed() && d < self.dim(); ++d) {
+    if (rolled[d] && self.size(d) * self.stride(d) < kShortestRow) return std::nullopt;
+  }
   check_memory("roll", {"self", self});
   Assembly assembly(offer, self);
   const Tensor* result =

@@ -7,6 +7,20 @@
 
 namespace add2::takeover {
 
+// A target with gaps is written an element at a time. torch does that up to an eighth faster where
+// the elements lie far apart, where there are few, and where short rows of wide ones wait for
+// memory.
+inline bool torch_fills_gaps_faster(const Tensor& target, const Tensor& source) {
+  constexpr int64_t kFewElements = 128;
+  if (span_of(target) <= target.numel()) return false;
+  if (target.numel() <= kFewElements || smallest_step(target) >= cuda::tuning::kScatteredStep)
+    return true;
+  const int64_t along = fastest_dim(target), size = target.element_size();
+  return size >= 4 && target.numel() * size >= cuda::tuning::kBackwardsBytes &&
+         target.size(along) * size < cuda::tuning::kShortestRowPacks * cuda::kPackBytes &&
+         along == fastest_dim(source);
+}
+
 // Also `to`, `contiguous`, `clone` and `reshape`, which end here.
 inline Taken copy(const Offer& offer, const Tensor& self, const Tensor& source,
                   bool /*non_blocking*/) {
@@ -21,9 +35,7 @@ inline Taken copy(const Offer& offer, const Tensor& self, const Tensor& source,
       self.sizes() == source.sizes()) {
     return std::nullopt;
   }
-  // Elements this far apart are written one by one, which torch does up to a twelfth faster.
-  if (to == from && minds_speed() && self.is_cuda() &&
-      smallest_step(self) >= cuda::tuning::kScatteredStep)
+  if (to == from && minds_speed() && self.is_cuda() && torch_fills_gaps_faster(self, source))
     return std::nullopt;
   const Tensor expanded = source.sizes() == self.sizes() ? Tensor() : source.expand(self.sizes());
   const Argument inputs[] = {{"source", expanded.defined() ? expanded : source}};
@@ -44,7 +56,9 @@ inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& se
   }
   const Mapping mapping(offer, inputs, self.scalar_type());
   // A mask is no cast to torch's GPU kernel, which is vectorised for dense operands.
-  if (minds_speed() && offer.device.is_cuda() && mapping.is_dense()) return std::nullopt;
+  if (minds_speed() && offer.device.is_cuda() &&
+      (mapping.is_dense() || mapping.transposes_in_cache()))
+    return std::nullopt;
   return mapping.run(Where{}, Elements::Bits);
 }
 

@@ -92,10 +92,10 @@ class Mapping {
            });
   }
 
-  // Such a call is scattered, and a thread may then have eight results in a row to wait for. Only
-  // cheap arithmetic can afford that.
+  // Such a call fills the GPU once at most, and each thread has eight results or more in a row to
+  // wait for. Only cheap arithmetic can afford that.
   bool is_small_for_a_gpu() const {
-    return offer_.device.is_cuda() && numel_ <= cuda::tuning::kStridedAbove;
+    return offer_.device.is_cuda() && numel_ <= cuda::tuning::kShiftedAbove;
   }
 
   // Whether an input has gaps between its elements, in a call that the cache can hold. Costly
@@ -103,6 +103,21 @@ class Mapping {
   bool gathers_from_cache() const {
     return bytes() < cuda::tuning::kBackwardsBytes &&
            any_input([](auto& x) { return smallest_step(x) > 1; });
+  }
+
+  // torch's kernel transposes well enough through the cache. With three inputs, ours then takes up
+  // to 1.3 of its time.
+  bool transposes_in_cache() const {
+    return offer_.device.is_cuda() && numel_ > kHostBoundElements &&
+           bytes() < cuda::tuning::kBackwardsBytes && shortest_transposed_side() > 0;
+  }
+
+  bool has_gaps() const {
+    return any_input([](auto& x) { return span_of(x) > x.numel(); });
+  }
+
+  bool casts() const {
+    return out_dtype() != call_.dtype() || any_input([&](auto& x) { return is_cast(x); });
   }
 
   template <class Op>
@@ -133,6 +148,9 @@ class Mapping {
   }
 
  private:
+  // Up to here a GPU is done before the host has made the next call.
+  static constexpr int64_t kHostBoundElements = 1 << 16;
+
   int64_t bytes() const { return numel_ * c10::elementSize(call_.dtype()); }
 
   at::ScalarType out_dtype() const {
@@ -149,13 +167,9 @@ class Mapping {
     return input.dim() > 0 && input.scalar_type() != call_.dtype();
   }
 
-  bool casts() const {
-    return out_dtype() != call_.dtype() || any_input([&](auto& x) { return is_cast(x); });
-  }
-
   // On dense operands of one dtype torch is at the limit too. We gain the host's time on small
-  // ones, and the cache's help on those that are walked backwards. In between it is a loss of up to
-  // a fifth, and so it is for elements of 8 bytes in any layout.
+  // ones, and the cache's help on those that are walked backwards and far outgrow it. In between it
+  // is a loss of up to a fifth, and so it is for elements of 8 bytes in any layout.
   //
   // add has more kernels. It alone keeps up on misaligned operands, and it draws in between, until
   // it crowds the cache: there a repeated call loses a third.
@@ -163,7 +177,9 @@ class Mapping {
   bool gains_on_gpu() const {
     constexpr bool kIsAdd = std::is_same_v<Op, Add>;
     if (!kIsAdd && is_misaligned() && !casts() && is_dense()) return false;
-    if (numel_ <= (1 << 16) || bytes() >= cuda::tuning::kBackwardsBytes || casts()) return true;
+    if (numel_ <= kHostBoundElements || casts()) return true;
+    if (bytes() >= cuda::tuning::kBackwardsBytes)
+      return kIsAdd || bytes() >= 2 * cuda::tuning::kBackwardsBytes || !is_dense();
     const bool is_a_draw = kIsAdd && !cuda::tuning::crowds_cache(bytes(), Op::kOperands * bytes());
     return c10::elementSize(call_.dtype()) < 8 && (is_a_draw || !is_dense());
   }
@@ -177,7 +193,6 @@ class Mapping {
   template <class Op>
   bool gains_on_cpu() const {
     const bool is_large = numel_ > cpu::tuning::kGrainElements;
-    const auto has_gaps = [&] { return any_input([](auto& x) { return span_of(x) > x.numel(); }); };
     if (std::is_same_v<Op, Where>) return is_large || !has_gaps();
     if (numel_ <= cpu::tuning::kTakenSmall)
       return Op::kInputs > 1 && (casts() || call_.is_simple());
