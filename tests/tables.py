@@ -52,7 +52,7 @@ OPERATORS = [
 
 each_operator = pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.name)
 
-# A GPU scatters small calls: it takes up to 2^20 elements to reach the strided route, and 2^22 to
+# A GPU scatters small calls: it takes up to 2^21 elements to reach the strided route, and 2^22 to
 # gather or to tile short rows. A CPU has no use for that many.
 MORE, MANY_MORE = (2, 8) if torch.cuda.is_available() else (1, 1)
 
@@ -76,7 +76,7 @@ LAYOUTS = {
     "mask": lambda new: (new(2 * MORE, 5, 256, 256), new(2 * MORE, 1, 256, 256)),
     "expanded": lambda new: (new(600 * MORE, 1024), new(1, 1).expand(600 * MORE, 1024)),
     "halves": lambda new: new(600 * MORE, 2048).chunk(2, -1),
-    "odd slices": lambda new: (new(600 * MORE, 1031)[:, 2:1003], new(600 * MORE, 1002)[:, 1:]),
+    "odd slices": lambda new: (new(1100 * MORE, 1031)[:, 2:1003], new(1100 * MORE, 1002)[:, 1:]),
     "step 2": lambda new: (new(600_000), new(1_200_000)[::2]),
     "large step 2": lambda new: (new(4_200_001), new(8_400_002)[::2]),
     "step 5": lambda new: (new(530_000), new(530_000, 5)[:, 1]),

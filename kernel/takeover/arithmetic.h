@@ -66,6 +66,15 @@ inline Taken mul(const Offer& offer, const Tensor& self, const Tensor& other) {
   return Mapping(offer, inputs, common).run(Mul{});
 }
 
+// Scattering float32, or dividing all of a part-filled tile, takes up to 1.15 of torch's GPU time.
+inline bool torch_divides_faster(const Mapping& mapping) {
+  if (mapping.is_small_for_a_gpu()) return true;
+  if (mapping.casts()) return false;
+  const int64_t side = mapping.shortest_transposed_side();
+  return (side > 0 && side < cuda::tuning::kTileSide) ||
+         (mapping.call().dtype() == at::kFloat && mapping.has_gaps());
+}
+
 inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   const at::ScalarType common =
       common_dtype({{"self", self}, {"other", other}}, Promotion::IntegersToFloat);
@@ -76,10 +85,8 @@ inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   if (!may_round_as_cuda(self) || !other.is_cpu() || other.dim() > 0) {
     const Argument inputs[] = {{"self", self}, {"other", other}};
     const Mapping mapping(offer, inputs, common);
-    // Gaps in float32 are mostly scattered, which takes up to 1.15 of torch's time.
-    const bool loses = mapping.is_small_for_a_gpu() || (self.is_cuda() && common == at::kFloat &&
-                                                        !mapping.casts() && mapping.has_gaps());
-    return minds_speed() && loses ? std::nullopt : mapping.run(Div{});
+    if (minds_speed() && self.is_cuda() && torch_divides_faster(mapping)) return std::nullopt;
+    return mapping.run(Div{});
   }
   // torch's CUDA kernel multiplies by the reciprocal of a number, which it takes in double.
   check_memory("div", {"other", other});

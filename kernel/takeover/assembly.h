@@ -41,6 +41,8 @@ class Assembly {
                           (launches > 1 && numel * size_of(dtype_) < launches * kLaunchBytes))) {
       return nullptr;
     }
+    // torch moves elements of 8 bytes near the limit one at a time, and ours can lose a quarter.
+    if (minds_speed() && size_of(dtype_) >= 8 && numel > kHostBoundElements) return nullptr;
     const bool is_large = numel > cuda::tuning::kCompiledAbove;
     if (!offer_.has_kernel<CopyPair>({dtype_, {dtype_, dtype_, dtype_, dtype_}}, is_large) ||
         !offer_.is_trusted()) {
@@ -231,7 +233,7 @@ inline Taken pad(const Offer& offer, const Tensor& self, c10::SymIntArrayRef wid
   // row has margins, every launch writes a part of its sectors, so it must be longer still.
   const bool has_channels_last = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
   const int64_t fastest = has_channels_last ? 1 - self.dim() : -1;
-  const int64_t shortest_row = !has_channels_last && margins[0] + margins[1] > 0 ? 96 : 32;
+  const int64_t shortest_row = !has_channels_last && margins[0] + margins[1] > 0 ? 192 : 32;
   if (minds_speed() && (fastest_dim(self) != fastest || self.size(fastest) < shortest_row))
     return std::nullopt;
   check_memory("pad", {"self", self});
@@ -271,7 +273,7 @@ inline Taken roll(const Offer& offer, const Tensor& self, c10::SymIntArrayRef st
   }
   const auto rolled = at::dim_list_to_bitset(dims, self.dim());  // Throws if one is repeated.
   if (self.dim() == 0) return std::nullopt;
-  constexpr int64_t kShortestRow = 32;
+  constexpr int64_t kShortestRow = 48;
   for (int64_t d = 0; minds_speed() && d < self.dim(); ++d) {
     if (rolled[d] && self.size(d) * self.stride(d) < kShortestRow) return std::nullopt;
   }

@@ -15,6 +15,9 @@ namespace add2::takeover {
 
 using Taken = std::optional<Tensor>;
 
+// Up to here a GPU is done before the host has made the next call.
+constexpr int64_t kHostBoundElements = 1 << 16;
+
 // The dimension along which a tensor has its smallest step, counted from the end; 0 if it has none.
 inline int64_t fastest_dim(const Tensor& tensor) {
   int64_t fastest = 0;
@@ -105,6 +108,22 @@ class Mapping {
            any_input([](auto& x) { return smallest_step(x) > 1; });
   }
 
+  // Among the full-size inputs that lie across the result; 0 if there are none.
+  int64_t shortest_transposed_side() const {
+    const Tensor& model = out_.tensor;
+    if (model.numel() != numel_ || (call_.is_simple() && model.is_contiguous())) return 0;
+    const int64_t along = fastest_dim(model);
+    int64_t shortest = 0;
+    for (const Argument& input : inputs_) {
+      if (input.tensor.numel() != numel_) continue;
+      const int64_t across = fastest_dim(input.tensor);
+      if (across == along) continue;
+      const int64_t side = std::min(input.tensor.size(across), model.size(along));
+      shortest = shortest ? std::min(shortest, side) : side;
+    }
+    return shortest;
+  }
+
   // torch's kernel transposes well enough through the cache. With three inputs, ours then takes up
   // to 1.3 of its time.
   bool transposes_in_cache() const {
@@ -148,9 +167,6 @@ class Mapping {
   }
 
  private:
-  // Up to here a GPU is done before the host has made the next call.
-  static constexpr int64_t kHostBoundElements = 1 << 16;
-
   int64_t bytes() const { return numel_ * c10::elementSize(call_.dtype()); }
 
   at::ScalarType out_dtype() const {
@@ -201,22 +217,6 @@ class Mapping {
     if (side > 0 && is_large) return true;
     return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !has_gaps() &&
            any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; });
-  }
-
-  // Among the full-size inputs that lie across the result; 0 if there are none.
-  int64_t shortest_transposed_side() const {
-    const Tensor& model = out_.tensor;
-    if (model.numel() != numel_ || (call_.is_simple() && model.is_contiguous())) return 0;
-    const int64_t along = fastest_dim(model);
-    int64_t shortest = 0;
-    for (const Argument& input : inputs_) {
-      if (input.tensor.numel() != numel_) continue;
-      const int64_t across = fastest_dim(input.tensor);
-      if (across == along) continue;
-      const int64_t side = std::min(input.tensor.size(across), model.size(along));
-      shortest = shortest ? std::min(shortest, side) : side;
-    }
-    return shortest;
   }
 
   const Offer& offer_;

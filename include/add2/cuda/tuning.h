@@ -60,8 +60,8 @@ constexpr int kLongSide = 8 * kTileSide;
 constexpr int64_t kScatteredStep = 4;
 
 // Up to here a scattered call takes as long as one thread does, so each takes only one element.
-// That saves 0.1 to 0.2 microseconds, and would lose an eighth from 2^16 elements.
-constexpr int64_t kTinyElements = 1 << 15;
+// That saves 0.1 to 0.2 microseconds, and would lose an eighth from 2^17 elements.
+constexpr int64_t kTinyElements = 3 << 15;
 
 // Small calls have too few packs to fill the GPU, and are scattered unless dense. The next six
 // are where that ends, in elements, as measured on an H100.
