@@ -18,8 +18,6 @@ from timing import device_clock, memory_limit, race, wall_clock
 
 LARGE_BYTES = 64_000_000
 LEAST_SHARE = 0.70
-# Two graphs of one small kernel can differ by more than the 3% that a call under enable() may lose.
-CAPTURES = 3
 
 
 def name_of(case: list[Operand]) -> str:
@@ -53,14 +51,10 @@ def measure_enabled(call: RandomCall, device: str) -> Row | None:
     work = partial(FUNCTIONS[call.operator], *operands)
     nbytes = sum(x.nbytes for x in (work(), *operands))
     add2.stats(reset=True)
-    races = []
-    for _ in range(CAPTURES if device == "cuda" else 1):
-        clocks = clocks_on_and_off(work, device, 3 if nbytes > LARGE_BYTES else 30)
-        if not any(counts.taken for counts in add2.stats().values()):
-            return None
-        races.append(race(clocks, 5))
-    times = {name: statistics.median(times[name] for times in races) for name in races[0]}
-    return Row("call", str(call), times, nbytes)
+    clocks = clocks_on_and_off(work, device, 3 if nbytes > LARGE_BYTES else 30)
+    if not any(counts.taken for counts in add2.stats().values()):
+        return None
+    return Row("call", str(call), race(clocks, 5), nbytes)
 
 
 def summary(results: Results) -> str:

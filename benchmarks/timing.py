@@ -14,6 +14,8 @@ import torch
 Work = Callable[[], object]
 Clock = Callable[[], float]
 
+HEAD_START_CYCLES = 500_000
+
 
 def synchronize(device: str) -> None:
     if device == "cuda":
@@ -39,7 +41,9 @@ def device_clock(work: Work, calls: int) -> Clock:
 
     def read() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+        # A short graph would end before a slow host had queued the timed replay.
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        graph.replay()
         start.record()
         graph.replay()
         end.record()
