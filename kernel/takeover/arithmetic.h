@@ -126,7 +126,7 @@ inline Taken addcmul(const Offer& offer, const Tensor& self, const Tensor& a, co
     return std::nullopt;
   }
   const Mapping mapping(offer, inputs, common);
-  if (minds_speed() && mapping.transposes_in_cache()) return std::nullopt;
+  if (minds_speed() && mapping.has_an_easy_transpose()) return std::nullopt;
   return mapping.run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
 }
 

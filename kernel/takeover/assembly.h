@@ -42,7 +42,7 @@ class Assembly {
       return nullptr;
     }
     // torch moves elements of 8 bytes near the limit one at a time, and ours can lose a quarter.
-    if (minds_speed() && size_of(dtype_) >= 8 && numel > kHostBoundElements) return nullptr;
+    if (minds_speed() && size_of(dtype_) >= 8) return nullptr;
     const bool is_large = numel > cuda::tuning::kCompiledAbove;
     if (!offer_.has_kernel<CopyPair>({dtype_, {dtype_, dtype_, dtype_, dtype_}}, is_large) ||
         !offer_.is_trusted()) {

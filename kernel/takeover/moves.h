@@ -57,7 +57,7 @@ inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& se
   const Mapping mapping(offer, inputs, self.scalar_type());
   // A mask is no cast to torch's GPU kernel, which is vectorised for dense operands.
   if (minds_speed() && offer.device.is_cuda() &&
-      (mapping.is_dense() || mapping.transposes_in_cache()))
+      (mapping.is_dense() || mapping.has_an_easy_transpose()))
     return std::nullopt;
   return mapping.run(Where{}, Elements::Bits);
 }

@@ -15,9 +15,6 @@ namespace add2::takeover {
 
 using Taken = std::optional<Tensor>;
 
-// Up to here a GPU is done before the host has made the next call.
-constexpr int64_t kHostBoundElements = 1 << 16;
-
 // The dimension along which a tensor has its smallest step, counted from the end; 0 if it has none.
 inline int64_t fastest_dim(const Tensor& tensor) {
   int64_t fastest = 0;
@@ -124,11 +121,13 @@ class Mapping {
     return shortest;
   }
 
-  // torch's kernel transposes well enough through the cache. With three inputs, ours then takes up
-  // to 1.3 of its time.
-  bool transposes_in_cache() const {
-    return offer_.device.is_cuda() && numel_ > kHostBoundElements &&
-           bytes() < cuda::tuning::kBackwardsBytes && shortest_transposed_side() > 0;
+  // torch's kernel transposes well enough where the cache holds the call, or a side is too short
+  // for tiles. With three inputs, ours then takes up to 1.3 of its time.
+  bool has_an_easy_transpose() const {
+    if (!offer_.device.is_cuda() || numel_ <= kHostBoundElements) return false;
+    const int64_t side = shortest_transposed_side();
+    return side > 0 &&
+           (bytes() < cuda::tuning::kBackwardsBytes || side < cuda::tuning::kMinTileExtent);
   }
 
   bool has_gaps() const {
@@ -167,6 +166,9 @@ class Mapping {
   }
 
  private:
+  // Up to here a GPU is done before the host has made the next call.
+  static constexpr int64_t kHostBoundElements = 1 << 16;
+
   int64_t bytes() const { return numel_ * c10::elementSize(call_.dtype()); }
 
   at::ScalarType out_dtype() const {
