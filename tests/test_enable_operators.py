@@ -177,6 +177,7 @@ def test_a_gpu_takes_what_it_wins():
         ("add", torch.add, (x[:1024], x[1024:]), (x, x)),
         ("sub", torch.sub, (x[:512], x[0]), (x[:512].double(), x[0].double())),
         ("cat", join(1), (wide,), (large,)),
+        ("cat", join(1), (x.view(8, 2, 2, 2, -1),), (x.view(8, 2, 2, -1),)),
         ("cat", join(1), (large[:, 1:].clone(),), (x[:, 1:].clone(),)),
         ("cat", join(1), (large.view(-1, 64)[:, :49],), (large.view(-1, 64)[:, :47],)),
         ("cat", join(0), (large[1:, 1:],), (large[1:, 1:].clone(),)),

@@ -180,13 +180,17 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   if (minds_speed() && launches > 1 && step_bytes * shape[dim] < shortest_row_bytes * launches)
     return std::nullopt;
 
-  // torch's single launch is at the limit if the parts are contiguous, and their rows are packs or
-  // whole parts. Ours would lose up to a fifth with several launches, or where it crowds the cache.
-  // With any other contiguous parts, several launches gain only once they outgrow the cache.
+  // torch joins contiguous parts at the limit if the result is one row of them, or if their rows
+  // are packs and it has a single launch for them, which is up to four dimensions. Ours would then
+  // lose up to a fifth with several launches, or where it crowds the cache. On other rows ours
+  // loses only if both hold.
+  const bool torch_launches_once = rank <= 4;
   const bool is_one_row =
       step_bytes * shape[dim] == c10::multiply_integers(shape) * int64_t(first.element_size());
   const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts.size() * first.nbytes());
-  const bool loses = has_packs || is_one_row ? launches > 1 || crowds : launches > 1 && crowds;
+  const bool loses = is_one_row || (has_packs && torch_launches_once)
+                         ? launches > 1 || crowds
+                         : torch_launches_once && launches > 1 && crowds;
   if (minds_speed() && loses &&
       std::all_of(parts.begin(), parts.end(), [](auto part) { return part->is_contiguous(); }))
     return std::nullopt;
