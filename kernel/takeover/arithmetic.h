@@ -72,7 +72,7 @@ inline bool torch_divides_faster(const Mapping& mapping) {
   if (mapping.casts()) return false;
   const int64_t side = mapping.shortest_transposed_side();
   return (side > 0 && side < cuda::tuning::kTileSide) ||
-         (mapping.call().dtype() == at::kFloat && mapping.has_gaps());
+         (mapping.call().dtype() == at::kFloat && mapping.reads_gaps());
 }
 
 inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {

@@ -166,10 +166,11 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   }
   Assembly assembly(offer, first);
   const int64_t row_bytes = step_bytes * sizes_of(first)[dim];
+  const int64_t result_row_bytes = step_bytes * shape[dim];
   const bool interleaves = parts.size() == 2 && row_bytes == first.element_size() &&
                            shape[dim] == 2 && assembly.can_interleave();
   const bool has_packs =
-      row_bytes % cuda::kPackBytes == 0 && step_bytes * shape[dim] % cuda::kPackBytes == 0;
+      row_bytes % cuda::kPackBytes == 0 && result_row_bytes % cuda::kPackBytes == 0;
   const bool pairs = (interleaves || has_packs) &&
                      std::all_of(parts.begin(), parts.end(),
                                  [&](auto part) { return part->sizes() == first.sizes(); });
@@ -177,20 +178,18 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   // Each launch would write a part of every sector, or else single elements.
   const int64_t shortest_row_bytes =
       cuda::kPackBytes * (has_packs ? 4 : cuda::tuning::kShortestRowPacks);
-  if (minds_speed() && launches > 1 && step_bytes * shape[dim] < shortest_row_bytes * launches)
+  if (minds_speed() && launches > 1 && result_row_bytes < shortest_row_bytes * launches)
     return std::nullopt;
 
-  // torch joins contiguous parts at the limit if the result is one row of them, or if their rows
-  // are packs and it has a single launch for them, which is up to four dimensions. Ours would then
-  // lose up to a fifth with several launches, or where it crowds the cache. On other rows ours
-  // loses only if both hold.
+  // On contiguous parts ours loses up to a fifth with several launches, or where it crowds the
+  // cache. Where torch has a single launch that is not at the limit, it takes both to lose.
   const bool torch_launches_once = rank <= 4;
   const bool is_one_row =
-      step_bytes * shape[dim] == c10::multiply_integers(shape) * int64_t(first.element_size());
+      result_row_bytes == c10::multiply_integers(shape) * int64_t(first.element_size());
+  const bool torch_is_at_limit = is_one_row || (has_packs && torch_launches_once);
   const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts.size() * first.nbytes());
-  const bool loses = is_one_row || (has_packs && torch_launches_once)
-                         ? launches > 1 || crowds
-                         : torch_launches_once && launches > 1 && crowds;
+  const bool loses =
+      torch_is_at_limit ? launches > 1 || crowds : torch_launches_once && launches > 1 && crowds;
   if (minds_speed() && loses &&
       std::all_of(parts.begin(), parts.end(), [](auto part) { return part->is_contiguous(); }))
     return std::nullopt;

@@ -12,7 +12,7 @@ namespace add2::takeover {
 // memory.
 inline bool torch_fills_gaps_faster(const Tensor& target, const Tensor& source) {
   constexpr int64_t kFewElements = 128;
-  if (span_of(target) <= target.numel()) return false;
+  if (!has_gaps(target)) return false;
   if (target.numel() <= kFewElements || smallest_step(target) >= cuda::tuning::kScatteredStep)
     return true;
   const int64_t along = fastest_dim(target), size = target.element_size();

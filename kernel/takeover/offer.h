@@ -30,6 +30,8 @@ inline int64_t smallest_step(const Tensor& tensor) {
   return fastest == 0 ? 0 : tensor.stride(fastest);
 }
 
+inline bool has_gaps(const Tensor& tensor) { return span_of(tensor) > tensor.numel(); }
+
 struct Offer {
   Row& row;
   at::Device device;
@@ -130,9 +132,7 @@ class Mapping {
            (bytes() < cuda::tuning::kBackwardsBytes || side < cuda::tuning::kMinTileExtent);
   }
 
-  bool has_gaps() const {
-    return any_input([](auto& x) { return span_of(x) > x.numel(); });
-  }
+  bool reads_gaps() const { return any_input(has_gaps); }
 
   bool casts() const {
     return out_dtype() != call_.dtype() || any_input([&](auto& x) { return is_cast(x); });
@@ -211,13 +211,13 @@ class Mapping {
   template <class Op>
   bool gains_on_cpu() const {
     const bool is_large = numel_ > cpu::tuning::kGrainElements;
-    if (std::is_same_v<Op, Where>) return is_large || !has_gaps();
+    if (std::is_same_v<Op, Where>) return is_large || !reads_gaps();
     if (numel_ <= cpu::tuning::kTakenSmall)
       return Op::kInputs > 1 && (casts() || call_.is_simple());
     const int64_t side = shortest_transposed_side();
     if (side > 0 && side < cpu::tuning::kTakenSide) return false;
     if (side > 0 && is_large) return true;
-    return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !has_gaps() &&
+    return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !reads_gaps() &&
            any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; });
   }
 

@@ -55,8 +55,8 @@ ADD2_FN constexpr BlockShape strided_shape(Operands operands) {
   return {packs == 4 ? 96 : 128, packs};
 }
 
-// How many offsets a thread holds at once as it gathers. A column of 3 reaches 0.94 with 8, and
-// 0.90 with 4. All 32 take twice the registers, and lose 0.04 on an H100.
+// How many offsets a thread holds at once as it gathers. Half as many cost a column of 3
+// 0.04. All 32 take twice the registers, and lose 0.04 on an H100.
 constexpr int kGatheredOffsets = 8;
 
 ADD2_FN constexpr BlockShape rows_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
