@@ -38,6 +38,9 @@ struct BlockShape {
 // with one pack reach only 0.59. Fewer bytes in flight gain 1% on an H100, but lose 2 to 4% on an
 // H200. Heavy arithmetic takes two packs at least, so that loads are in flight meanwhile: on an
 // H100, gelu then reaches 0.96 in place of 0.91.
+//
+// A bf16 block is thus twice the size of torch's. At 1 to 4 MB on an H100, torch's size would gain
+// 2 to 4% between two of torch's kernels, and lose up to 6% in a row of our own.
 ADD2_FN constexpr BlockShape flat_shape(Operands operands) {
   const int wanted = clamped(8 / operands.width(), operands.is_heavy ? 2 : 1, 4);
   const int packs = clamped(wanted, 1, operands.spare(4, 2));
