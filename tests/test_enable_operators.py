@@ -118,6 +118,14 @@ def is_taken(name, device, call, *operands):
 
 def test_the_cpu_takes_what_it_wins():
     x, tall, short = torch.ones(512, 512), torch.ones(3, 2**14), torch.ones(64)
+
+    def select_rows(count, length):
+        values = torch.ones(count, 16, length)
+        return torch.where(torch.ones(16, 1, dtype=torch.bool), values, values)
+
+    def add_across(x):
+        return x.view(x.shape[::-1]) + x.T
+
     for name, call, wins, loses in [
         ("add", torch.add, (short, short), (x[:8], x[:8])),
         ("mul", torch.mul, (x, x.half()), (x, x[0].half())),
@@ -129,7 +137,13 @@ def test_the_cpu_takes_what_it_wins():
         ("copy", torch.Tensor.contiguous, (x.T,), (tall.T,)),
         ("neg", lambda x, out: torch.neg(x, out=out), (x.T, x * 1), (short, short * 1)),
         ("where", lambda x: torch.where(x > 0, x, x), (x[:, ::2],), (short[::2],)),
-        ("masked_fill", lambda x: x.masked_fill(x > 0, 2), (x[:5],), (x[:4],)),
+        ("masked_fill", lambda x: x.masked_fill(x > 0, 2), (x[:9],), (x[:8],)),
+        ("where", select_rows, (64, 8), (64, 7)),
+        ("where", select_rows, (32, 4), (33, 4)),
+        ("add", add_across, (x.view(32, -1),), (x.view(16, -1),)),
+        ("add", add_across, (x.view(16, -1).half(),), (x.view(16, -1),)),
+        ("add", add_across, (x.repeat(2, 1).double(),), (x.double(),)),
+        ("copy", lambda out: out.copy_(x.T), (x * 1,), (torch.ones(512, 513)[:, 1:],)),
     ]:
         assert is_taken(name, "cpu", call, *wins) and not is_taken(name, "cpu", call, *loses), name
 

@@ -4,7 +4,7 @@
 #include "../add.h"
 #include "add2/functors/activations.h"
 #include "add2/functors/arithmetic.h"
-#include "offer.h"
+#include "mapping.h"
 
 namespace add2::takeover {
 
