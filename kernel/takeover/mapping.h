@@ -168,15 +168,27 @@ class Mapping {
   template <class Op>
   bool gains_on_cpu() const {
     const bool is_large = numel_ > cpu::tuning::kGrainElements;
-    if (std::is_same_v<Op, Where>)
-      return (is_large || !reads_gaps()) && !any_input([&](auto& x) { return has_tiny_blocks(x); });
+    if (std::is_same_v<Op, Where>) return !cpu_selection_loses(is_large);
     if (numel_ <= cpu::tuning::kTakenSmall)
       return Op::kInputs > 1 && (casts() || call_.is_simple());
     const int64_t side = shortest_transposed_side();
     if (side > 0 && cpu_transpose_loses(side, /*computes=*/Op::kInputs > 1)) return false;
     if (side > 0 && is_large) return true;
     return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !reads_gaps() &&
-           any_input([&](auto& x) { return is_cast(x) && x.numel() == numel_; });
+           any_input([&](auto& x) { return is_cheaply_cast(x) && x.numel() == numel_; });
+  }
+
+  // With int64 cast to a float, a call runs at as little as 0.8x.
+  bool is_cheaply_cast(const Tensor& input) const {
+    return is_cast(input) && input.scalar_type() != at::kLong;
+  }
+
+  // Copying operands into line can cost twice what torch takes for a mask that it predicts well.
+  bool cpu_selection_loses(bool is_large) const {
+    if (!is_large && (reads_gaps() || shortest_transposed_side() > 0)) return true;
+    return any_input([&](auto& x) {
+      return has_tiny_blocks(x) || (x.element_size() >= 4 && smallest_step(x) > 1);
+    });
   }
 
   // A copy into rows with gaps, as in `pad`, runs at as little as 0.6x.
