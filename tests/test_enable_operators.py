@@ -123,6 +123,9 @@ def test_the_cpu_takes_what_it_wins():
         values = torch.ones(count, 16, length)
         return torch.where(torch.ones(16, 1, dtype=torch.bool), values, values)
 
+    def times_a_column(length):
+        return torch.ones(64, length).half() * torch.ones(64, 1)
+
     def add_across(x):
         return x.view(x.shape[::-1]) + x.T
 
@@ -137,6 +140,7 @@ def test_the_cpu_takes_what_it_wins():
         ("copy", torch.Tensor.contiguous, (x.T,), (tall.T,)),
         ("neg", lambda x, out: torch.neg(x, out=out), (x.T, x * 1), (short, short * 1)),
         ("mul", torch.mul, (x, x.int()), (x, x.long())),
+        ("mul", times_a_column, (256,), (255,)),
         ("where", lambda x: torch.where(x > 0, x, x), (x[:, :256],), (x[:64, :256],)),
         ("where", lambda x: torch.where(x > 0, x, x), (x.half()[:, ::2],), (x[:, ::2],)),
         ("where", lambda x: torch.where(x > 0, x.T, x), (x,), (torch.ones(64, 64),)),

@@ -175,6 +175,7 @@ class Mapping {
     if (side > 0 && cpu_transpose_loses(side, /*computes=*/Op::kInputs > 1)) return false;
     if (side > 0 && is_large) return true;
     return Op::kInputs > 1 && !c10::isComplexType(call_.dtype()) && !reads_gaps() &&
+           !any_input([&](auto& x) { return repeats_along_short_rows(x); }) &&
            any_input([&](auto& x) { return is_cheaply_cast(x) && x.numel() == numel_; });
   }
 
@@ -198,6 +199,14 @@ class Mapping {
     const int64_t size = c10::elementSize(call_.dtype());
     return (size >= 4 && side < cpu::tuning::kTakenWideSide) ||
            (size >= 8 && bytes() < cpu::tuning::kTakenWidestBytes);
+  }
+
+  // Such as [n, 1] on [n, 16]. The CPU writes out every repeat, and runs at as little as 0.4x.
+  bool repeats_along_short_rows(const Tensor& input) const {
+    if (input.numel() == 1) return false;
+    int64_t row = 1;
+    for (int64_t d = -1; input.size(d) == 1; --d) row *= call_.shape().end()[d];
+    return row > 1 && row < cpu::tuning::kRepeatedRowElements;
   }
 
   // Such as a [16, 1] mask on [n, 16, 3]. The CPU then walks across the rows, at 0.4x to 1.0x.
