@@ -67,6 +67,8 @@ LAYOUTS = {
     "0-dim operand": lambda new: (new(600_000 * MORE + 1), new()),
     "row": lambda new: (new(600 * MORE, 1024), new(1024)),
     "odd row": lambda new: (new(120 * MORE, 5027), new(5027)),
+    "short row": lambda new: (new(6001, 100), new(100)),
+    "short row on slices": lambda new: (new(6001, 104)[:, :100], new(100)),
     "large row of 3": lambda new: (new(1_400_000, 3), new(3)),
     "row of 3": lambda new: (new(200_000, 3), new(3)),
     "column": lambda new: (new(600 * MORE, 1024), new(600 * MORE, 1)),

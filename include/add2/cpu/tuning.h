@@ -31,6 +31,10 @@ constexpr int64_t kBlockBytes = 4096;
 // Shorter rows are staged end to end. This was not measured: it is one step of a float32 loop.
 constexpr int64_t kLongRowBytes = 256;
 
+// The same, if only a broadcast row needs staging. A bias of 96 floats then runs at 0.9x and not
+// 0.6x. One of 700 would fall from 0.9x to 0.75x.
+constexpr int64_t kLongBroadcastRowBytes = 1024;
+
 // From this length on, a value that is broadcast along a row is staged for one step and not for
 // the row. That speeds up rows of 3136 from 0.6x to 0.9x.
 constexpr int64_t kRepeatedRowElements = 256;

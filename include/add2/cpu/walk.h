@@ -28,7 +28,8 @@ class Walk {
     y_ = row_dimension(transposed ? plan.fastest_dim(transposed) : 1);
     width_ = plan.dim[0].size;
     height_ = plan.rank > 1 ? plan.dim[y_].size : 1;
-    for (int k = 0; k < plan.operands; ++k) describe(k, context.isa);
+    const bool long_rows = has_long_rows();
+    for (int k = 0; k < plan.operands; ++k) describe(k, long_rows, context.isa);
     shape_blocks(transposed != 0);
     mode_.streams = !source_[0].staged && should_stream(plan, context.cached_bytes);
   }
@@ -81,7 +82,19 @@ class Walk {
     return wanted;
   }
 
-  void describe(int k, Isa isa) {
+  // Short rows are staged end to end, so that one call of the loop covers many. That costs least if
+  // only a broadcast row needs it, which stays in its buffer from block to block.
+  bool has_long_rows() const {
+    if (height_ == 1) return true;
+    const int64_t* strides = plan_.dim[y_].stride;
+    const bool is_cheap = std::all_of(strides, strides + plan_.operands, [&](int64_t stride) {
+      return stride == 0 || stride == width_;
+    });
+    return width_ * size_of(loop_dtype(plan_)) >=
+           (is_cheap ? tuning::kLongBroadcastRowBytes : tuning::kLongRowBytes);
+  }
+
+  void describe(int k, bool long_rows, Isa isa) {
     Source& source = source_[k];
     const DType stored = plan_.operand[k].dtype, working = loop_.dtype[k];
     source = {size_of(stored), plan_.dim[0].stride[k], height_ > 1 ? plan_.dim[y_].stride[k] : 0};
@@ -89,9 +102,6 @@ class Walk {
     const bool is_output = k < plan_.outputs;
     source.convert[0] = converter(loop_.through[k], is_output ? working : stored, isa);
     source.convert[1] = converter(is_output ? stored : working, loop_.through[k], isa);
-    // Short rows are staged end to end, so that one call of the loop covers many.
-    const bool long_rows =
-        height_ == 1 || width_ * size_of(loop_dtype(plan_)) >= tuning::kLongRowBytes;
     source.staged =
         converts(source) || source.col_stride != 1 || !(long_rows || source.row_stride == width_);
     const bool repeats = k >= plan_.outputs && source.col_stride == 0;
