@@ -123,6 +123,9 @@ def test_the_cpu_takes_what_it_wins():
         values = torch.ones(count, 16, length)
         return torch.where(torch.ones(16, 1, dtype=torch.bool), values, values)
 
+    def select_from_gaps(mask):
+        return torch.where(mask, x[:, :256], x[:, :256])
+
     def times_a_column(length):
         return torch.ones(64, length).half() * torch.ones(64, 1)
 
@@ -151,6 +154,10 @@ def test_the_cpu_takes_what_it_wins():
         ("add", add_across, (x.view(16, -1).half(),), (x.view(16, -1),)),
         ("add", add_across, (x.repeat(2, 1).double(),), (x.double(),)),
         ("copy", lambda out: out.copy_(x.T), (x * 1,), (torch.ones(512, 513)[:, 1:],)),
+        ("copy", torch.Tensor.contiguous, (x.cfloat().T,), (x.cdouble().T,)),
+        ("copy", torch.Tensor.contiguous, (x.view(16, -1).T,), (x.view(2, 16, -1).mT,)),
+        ("copy", torch.Tensor.contiguous, (x.view(2, 32, -1).mT,), (x.view(2, 16, -1).mT,)),
+        ("where", select_from_gaps, (x[:, :256] > 0,), (x[0, :256] > 0,)),
     ]:
         assert is_taken(name, "cpu", call, *wins) and not is_taken(name, "cpu", call, *loses), name
 

@@ -184,19 +184,24 @@ class Mapping {
     return is_cast(input) && input.scalar_type() != at::kLong;
   }
 
-  // Copying operands into line can cost twice what torch takes for a mask that it predicts well.
+  // Copying operands into line can cost twice what torch takes for a mask that it predicts well,
+  // as it does one that is small or repeats.
   bool cpu_selection_loses(bool is_large) const {
-    if (!is_large && (reads_gaps() || shortest_transposed_side() > 0)) return true;
+    const bool mask_repeats = inputs_[0].tensor.numel() < numel_;
+    if ((!is_large || mask_repeats) && reads_gaps()) return true;
+    if (!is_large && shortest_transposed_side() > 0) return true;
     return any_input([&](auto& x) {
       return has_tiny_blocks(x) || (x.element_size() >= 4 && smallest_step(x) > 1);
     });
   }
 
-  // A copy into rows with gaps, as in `pad`, runs at as little as 0.6x.
+  // Elements of 16 bytes draw at best. A copy into rows with gaps, as in `pad`, runs at as little
+  // as 0.6x. Other copies of a matrix win, since torch makes those on one thread.
   bool cpu_transpose_loses(int64_t side, bool computes) const {
-    if (side < cpu::tuning::kTakenSide) return true;
-    if (!computes) return offer_.out && has_gaps(*offer_.out);
     const int64_t size = c10::elementSize(call_.dtype());
+    if (side < cpu::tuning::kTakenSide || size > 8) return true;
+    if (!computes && offer_.out && has_gaps(*offer_.out)) return true;
+    if (!computes && call_.shape().size() == 2) return false;
     return (size >= 4 && side < cpu::tuning::kTakenWideSide) ||
            (size >= 8 && bytes() < cpu::tuning::kTakenWidestBytes);
   }

@@ -61,11 +61,11 @@ constexpr int64_t kTakenFillAbove = 4096;
 // It takes transposes whose sides are at least this long. Shorter ones run at as little as 0.35x.
 constexpr int64_t kTakenSide = 8;
 
-// Arithmetic on elements of 4 bytes or more, which torch need not convert, asks for longer sides.
-// With shorter ones a Xeon runs it at as little as 0.5x.
+// Elements of 4 bytes or more, which torch need not convert, ask for longer sides. With shorter
+// ones they run at as little as 0.5x.
 constexpr int64_t kTakenWideSide = 32;
 
-// Elements of 8 bytes must also fill this much. On that Xeon, float64 transposes run at 0.5x to
+// Elements of 8 bytes must also fill this much. On a Xeon, float64 transposes run at 0.5x to
 // 1.3x with 0.8 MB, and at 1.0x to 1.9x with 6.4 MB.
 constexpr int64_t kTakenWidestBytes = 4 << 20;
 
