@@ -109,6 +109,7 @@ def main() -> None:
     names = [name for name in options.models if importlib.util.find_spec(MODELS[name].library)]
     for name in sorted(set(options.models) - set(names)):
         print(f"skipping {name}: {MODELS[name].library} is not installed", file=sys.stderr)
+    torch.compiler.config.force_disable_caches = True  # Earlier runs would shorten a first call.
     results = Results.start(options.device)
     for name in with_progress(names, names):
         compiles = options.compile is not None and name in (options.compile or MODELS)
