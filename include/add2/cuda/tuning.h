@@ -9,12 +9,12 @@
 namespace add2::cuda::tuning {
 
 // From this size of output, a call is walked backwards. Between two torch kernels that gains 1 to
-// 7% at 32 to 256 MB, and would lose 1 to 4% at 4 to 16 MB.
+// 4% at 24 to 256 MB, and would lose 3% at 16 MB.
 constexpr int64_t kBackwardsBytes = 24 << 20;
 
 // Dense operands of this many bytes together crowd the output out of L2, so inputs are marked to
-// leave first. Between two torch kernels on an H100 that gains 3 to 9% at 9 to 20 MB a tensor, and
-// would lose up to 8% at 6 MB. It ends where walking backwards begins: from 64 MB it loses 1 to 6%.
+// leave first. Between two torch kernels that gains up to 7% at 9 to 20 MB a tensor, and would lose
+// up to 6% at 6 MB. It ends where walking backwards begins: from 64 MB it loses 2%.
 // A lone input is not marked: a cast would gain 3% at most, and lose up to a third when repeated.
 constexpr int64_t kCrowdedBytes = 27 << 20;
 

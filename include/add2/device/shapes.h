@@ -59,7 +59,7 @@ ADD2_FN constexpr BlockShape strided_shape(Operands operands) {
 }
 
 // How many offsets a thread holds at once as it gathers. Half as many cost a column of 3
-// 0.04. All 32 take twice the registers, and lose 0.04 on an H100.
+// 0.02. All 32 take twice the registers, and lose 0.14.
 constexpr int kGatheredOffsets = 8;
 
 ADD2_FN constexpr BlockShape rows_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
