@@ -1,110 +1,154 @@
-"""The `fuse` decorator."""
+"""`fuse`, for functions and for modules."""
 
 import functools
 import importlib
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-import torch
-from torch import Tensor
+from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
-from ._extension import C
+from ._rows import Rows
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Model = TypeVar("Model", bound=nn.Module)
 
 
 @functools.cache
-def _planner() -> Any:
-    return importlib.import_module("._fuse", __package__)
+def _engine(part: str = "") -> Any:
+    return importlib.import_module(f"._fuse{part}", __package__)
 
 
 class Fused(Generic[Parameters, Result]):
-    """What `fuse` returns."""
+    """What `fuse` makes of a function."""
 
     def __init__(self, function: Callable[Parameters, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
-    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_dynamo_compiling():
             return self._function(*args, **kwargs)
-        _planner()
-        return C.fuse_record(self._function, args, kwargs, None)
+        return _engine().call_function(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
         if is_dynamo_compiling():
             return functools.partial(self._function, instance)  # type: ignore[arg-type]
-        bound = object.__new__(Fused)
+        bound = object.__new__(type(self))
         vars(bound).update(vars(self), _function=types.MethodType(self._function, instance))
         bound.__wrapped__ = bound._function  # type: ignore[attr-defined]
         return bound
 
     def __getattr__(self, name: str) -> Any:
-        """torch.export and torch.fx read a forward method's code."""
-        if name not in ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
+        """torch.export and torch.fx read a forward method's code, and a scheduler a step's parts."""
+        if name == "__func__":
+            return type(self)(self._function.__func__)  # type: ignore[attr-defined]
+        parts = "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__self__"
+        if name not in parts:
             raise AttributeError(name)
         return getattr(self._function, name)
 
     def __reduce__(self) -> Any:
         if isinstance(self._function, types.MethodType):
             owner, name = self._function.__self__, self._function.__name__
-            if isinstance(getattr(type(owner), name, None), Fused):
+            if type(getattr(type(owner), name, None)) is type(self):
                 return getattr, (owner, name)
         name = getattr(self._function, "__qualname__", "")
         found: object = importlib.import_module(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
         # A decorated function has given its name to us.
-        return name if found is self else (Fused, (self._function,))
+        return name if found is self else (type(self), (self._function,))
 
-    def foreach(self, *args: Any, **kwargs: Any) -> list[Result]:
+    def foreach(self, /, *args: Any, **kwargs: Any) -> list[Result]:
         """Calls the function along the arguments that are lists, with the others shared.
 
-        Rows of like tensors run in few launches, and the Python function is then run for one of
-        them. Every row is checked before any is written.
+        Rows of like tensors run in few launches, if the function cannot tell them apart. Every row
+        is checked before any is written.
         """
+        rows = Rows(args, kwargs)
         if is_dynamo_compiling():
-            from ._fuse.lists import Rows
-
-            rows = Rows(args, kwargs)
             return [self._function(*rows[i][0], **rows[i][1]) for i in range(rows.length)]
-        return _planner().foreach(self._function, _planner().Rows(args, kwargs))
+        return _engine(".lists").foreach(self._function, rows)
 
-    def explain(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> str:
+    def explain(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> str:
         """The kernels of a call, what it leaves to torch and why, and the bytes that it moves.
 
-        It runs the function on copies of its tensor arguments, and puts the random state back.
+        It is a real call, on deep copies of the arguments, after which the random state is put back.
         """
-        planner, log, devices = _planner(), [], set()  # type: ignore[var-annotated]
-
-        def copy(x: Tensor) -> Tensor:
-            devices.update([x.device] if x.is_cuda else [])
-            if not C.fuse_can_take(x):
-                return x.clone()
-            whole = (
-                x.detach().as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0).clone()
-            )
-            return whole.as_strided(x.shape, x.stride(), x.storage_offset()).requires_grad_(
-                x.requires_grad
-            )
-
-        args, kwargs = tree_map_only(Tensor, functools.cache(copy), (args, kwargs))
-        with torch.random.fork_rng(devices):
-            C.fuse_record(self._function, args, kwargs, log)
-        return planner.explain(log)
+        return _engine(".explanation").explain(self, args, kwargs)
 
 
-def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]:
-    """Runs a function's pointwise torch operators as one kernel, and its gradients as another.
+class FusedModel(Fused[Parameters, Result]):
+    """A model has many kernels, so it does not wait for those of the CPU."""
 
-    It returns what the undecorated function returns in eager mode.
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if is_dynamo_compiling():
+            return self._function(*args, **kwargs)
+        return _engine().call_model(self._function, args, kwargs)
+
+
+class _Unfused:
+    """A fused module's `__wrapped__`. The module itself would send inspect.unwrap round in circles."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _twin(self._module, forward=self._module.forward.__wrapped__)(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._module, name)
+
+
+def _twin(module: nn.Module, **changes: Any) -> nn.Module:
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    return twin
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """A replica of DataParallel's must call its own forward, not the original's."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    del vars(replica)["forward"]
+    return _fuse_module(replica)
+
+
+def _method(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(FusedModel(module.__call__), name)(*args, **kwargs)
+
+
+def _fuse_module(module: Model) -> Model:
+    if not isinstance(vars(module).get("forward"), FusedModel):
+        vars(module).update(
+            forward=FusedModel(module.forward),
+            __wrapped__=_Unfused(module),
+            _replicate_for_data_parallel=functools.partial(_replicate, module),
+        )
+        # A submodule may have either name.
+        methods = {name: functools.partial(_method, name, module) for name in ("explain", "foreach")}
+        own = {*dir(type(module)), *module._modules, *module._parameters, *module._buffers}
+        vars(module).update({name: x for name, x in methods.items() if name not in own})
+    return module
+
+
+@overload
+def fuse(function: Model) -> Model: ...
+@overload
+def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
+def fuse(function: Any) -> Any:
+    """Runs the pointwise operators of a function or a module in few kernels, and their gradients.
+
+    A call returns what it would in eager mode. A module is changed in place, and returned.
     """
+    if isinstance(function, nn.Module):
+        return _fuse_module(function)
     if not callable(function):
-        raise TypeError(f"add2.fuse: expected a function, not {type(function).__name__}")
+        raise TypeError(f"add2.fuse: expected a function or a module, not {type(function).__name__}")
     return Fused(function)

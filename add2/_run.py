@@ -1,26 +1,56 @@
-"""`python -m add2 run`: a program under `enable()`, unedited."""
+"""`python -m add2 run`: a program under `enable()`, unedited.
+
+Python itself runs the program, in a fresh process, so that nothing about it differs: `__main__`,
+its paths, what it sets before it imports torch. _startup/sitecustomize.py then calls `switch_on`.
+"""
 
 import argparse
 import atexit
+import json
 import os
-import runpy
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
-from ._takeover import enable, stats
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ._fused import FusedModel
+from ._takeover import check_names, enable, stats
 
 
-def _report() -> None:
+def _report(process: int) -> None:
     rank = f"rank {os.environ['RANK']}\n" if "RANK" in os.environ else ""
-    sys.stderr.write(f"{rank}{stats()}\n")  # One write, so that ranks do not mix their lines.
+    if os.getpid() == process:
+        sys.stderr.write(f"{rank}{stats()}\n")  # One write, so that ranks do not mix their lines.
+
+
+def _fuse_every_module() -> None:
+    call = nn.Module._call_impl
+    fused = FusedModel(call)
+
+    def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (call if is_dynamo_compiling() else fused)(self, *args, **kwargs)
+
+    nn.Module._call_impl = _call_impl  # type: ignore[method-assign]
+
+
+def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
+    for device in ("cuda", "cpu"):
+        enable(device, exclude=exclude, verify=verify)
+    if fuse:
+        _fuse_every_module()
+    atexit.register(_report, os.getpid())
 
 
 def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "python -m add2 run",
-        usage="%(prog)s [--verify] [--exclude NAMES] (script.py | -m module) [ARGS ...]",
+        usage="%(prog)s [--fuse] [--verify] [--exclude NAMES] (script.py | -m module) [ARGS ...]",
         description="Runs a program with add2 enabled on every device, and prints add2.stats().",
     )
+    parser.add_argument("--fuse", action="store_true", help="fuse every outermost module call")
     parser.add_argument("--verify", action="store_true", help="check every call against torch")
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAMES",
@@ -31,21 +61,27 @@ def run(words: list[str]) -> None:
     options = parser.parse_args(words)
     if not options.command:
         parser.error("name a script, or a module after -m")
-    program = options.command[0]
-    if not options.m and not Path(program).exists():
-        parser.error(f"there is no file {program}")
-
+    if not options.m and not Path(options.command[0]).exists():
+        parser.error(f"there is no file {options.command[0]}")
     excluded = [name for names in options.exclude for name in names.split(",") if name]
     try:
-        for device in ("cuda", "cpu"):
-            enable(device, exclude=excluded, verify=options.verify)
+        check_names(excluded)
     except ValueError as error:
         parser.error(str(error))
 
-    atexit.register(_report)
-    sys.argv = options.command
-    if options.m:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(Path(program).resolve().parent)
-        runpy.run_path(program, run_name="__main__")
+    package = Path(__file__).resolve().parent
+    request = {
+        "options": {"exclude": excluded, "verify": options.verify, "fuse": options.fuse},
+        "package": str(package),
+        "path": os.environ.get("PYTHONPATH"),
+    }
+    path = [str(package / "_startup"), *filter(None, [request["path"]])]
+    variables = {"ADD2_RUN": json.dumps(request), "PYTHONPATH": os.pathsep.join(map(str, path))}
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.flags.ignore_environment:
+        # These would hide the start-up file, so they are spelled out.
+        flags = [x for x in flags if x not in ("-E", "-I")] + ["-s", "-P"][: 2 * sys.flags.isolated]
+        variables["PYTHONPATH"] = path[0]
+    flags += ["-u"] * ("-u" in sys.orig_argv[: -len(sys.argv)])
+    command = [sys.executable, *flags, *["-m"] * options.m, *options.command]
+    os.execve(sys.executable, command, os.environ | variables)

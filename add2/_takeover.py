@@ -44,15 +44,19 @@ def _kind(device: str | torch.device) -> str:
     return kind
 
 
-def _setting(exclude: Iterable[str], verify: bool) -> _Setting:
-    known = frozenset(C.takeover_forms())
-    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-    if unknown := excluded - known:
+def check_names(excluded: Iterable[str]) -> None:
+    known = C.takeover_forms().keys()
+    if unknown := set(excluded) - known:
         raise ValueError(
             f"add2: `exclude` has {', '.join(sorted(map(repr, unknown)))}, "
             f"but the operators are {', '.join(sorted(known))}"
         )
-    return _Setting(known - excluded, bool(verify))
+
+
+def _setting(exclude: Iterable[str], verify: bool) -> _Setting:
+    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+    check_names(excluded)
+    return _Setting(frozenset(C.takeover_forms()) - excluded, bool(verify))
 
 
 def _is_overridden(form: str, kind: str) -> bool:

@@ -1,19 +1,27 @@
-"""Seeded random programs under add2.fuse, against eager: results, gradients, writes and errors.
+"""Seeded random programs under add2.fuse, in random surroundings, against eager.
+
+It compares all that a user can see: values, strides, gradients and None, which tensors share memory,
+versions, the calls of hooks, the random state, errors, and what was written before an error.
 
 The tests run a few. For more: python tests/fuzz_fuse.py --device cuda --cases 5000
 """
 
 import argparse
 import collections
+import contextlib
+import functools
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import add2
 import fuzz
 import support
+from add2._fused import FusedModel
 
 # In these, a to c are tensors, m is a mask and n a number.
 EXACT = """
@@ -39,9 +47,19 @@ VIEWS = """
     a[..., :1]; a[0]; a.mT.mT; (a * 2).mT.contiguous().mT; a.reshape(-1).view(a.shape)
     a.unbind()[-1]; torch.stack((a, b))[1]; a.expand_as(b); a.detach()
 """
-OTHERS = (
-    "a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)"
-)
+OTHERS = """
+    a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)
+    torch.zeros_like(a); a.data; a.roll(1, 0)
+"""
+# What a program may do besides computing. `fuse` is add2's or nothing, and `see` takes a note.
+FEATURES = """
+    fuse(lambda a, b: a * b + a)(a, b); hooked(a * b, see); see(a * 2); see(a + b).detach() * b
+    checkpoint(lambda a, b: (a + b) * b, a, b, use_reentrant=False); Tripled.apply(a * b)
+    checkpoint(fuse(lambda a, b: (a - b) * a), a, b, use_reentrant=True)
+    checkpoint(fuse(lambda a, b: (a - b) * a), a, b, use_reentrant=False)
+    torch.no_grad()(torch.mul)(a, b); a + len((b * 2).tolist() if b.numel() < 999 else [])
+    elsewhere(lambda x: x * x, a - b); inner_gradient(a * b, c); retained(a - b, see)
+"""
 WRITES = """
     a.mul_(n); a.add_(b); a.sub_(b, alpha=n); a.copy_(b); a.mul_(b); a.masked_fill_(m, n)
     a.neg_(); a.lerp_(b, 0.9); a.addcmul_(b, c, value=n); a[..., ::2].mul_(b[..., 1::2])
@@ -50,19 +68,59 @@ WRITES = """
 """
 
 
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad + ctx.saved_tensors[0]
+
+
+class Injected(BaseException):
+    """As Ctrl-C is."""
+
+
+def hooked(x, see):
+    if x.requires_grad:
+        x.register_hook(lambda grad: see(grad) * 2)
+    return x
+
+
+def retained(x, see):
+    if x.requires_grad:
+        x.retain_grad()
+        see(lambda: x.grad)
+    return x
+
+
+def elsewhere(function, x):
+    """Without a gradient, whose order among another thread's would be left to chance."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, x.detach()).result()
+
+
+def inner_gradient(x, y):
+    result = x * y + x
+    if not (x.requires_grad and result.requires_grad):
+        return result
+    return torch.autograd.grad(result, x, torch.ones_like(result), retain_graph=True)[0] * x
+
+
 def choices(text):
-    return [part.strip() for line in text.splitlines() for part in line.split(";") if line]
+    return [part.strip() for line in text.splitlines() for part in line.split(";") if part.strip()]
 
 
 def draw_program(rng, device, writes):
     pool = choices(EXACT) * (2 if device == "cuda" else 6) + choices(ROUNDED) + choices(VIEWS) * 2
-    pool += choices(OTHERS) + choices(WRITES) * (4 * writes)
+    pool += choices(OTHERS) + choices(FEATURES) * 2 + choices(WRITES) * (4 * writes)
     names, lines = ["x0", "x1", "x2"], []
     for i in range(rng.randint(2, 9)):
         a, b, c = (rng.choice(names[-2:] if rng.random() < 0.5 else names) for _ in range(3))
         step, number = rng.choice(pool), rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])
-        lines.append(f"(lambda a, b, c, n: {step})({a}, {b}, {c}, {number})")
-        lines[-1] = f"v{i} = {lines[-1]}"
+        lines.append(f"v{i} = (lambda a, b, c, n: {step})({a}, {b}, {c}, {number})")
         if "_(" not in step and "out=" not in step:
             is_mask = (
                 step[0] in "m~"
@@ -71,8 +129,48 @@ def draw_program(rng, device, writes):
             )
             lines[-1] += f"; m = v{i}" if is_mask else ""
             names += [f"v{i}"] * (not is_mask)
+    if rng.random() < 0.08:
+        lines.insert(rng.randint(1, len(lines)), "raise Injected")
     returned = dict.fromkeys([names[-1], *rng.sample([*names, "m"], rng.randint(0, 2))])
     return "\n    ".join(["def program(x0, x1, x2, m):", *lines, f"return {', '.join(returned)},"])
+
+
+# Each is given the function, and returns what stands for it.
+SETTINGS = {
+    "plain": lambda f: f,
+    "checkpoint": lambda f: functools.partial(checkpoint, f, use_reentrant=False),
+    "reentrant checkpoint": lambda f: functools.partial(checkpoint, f, use_reentrant=True),
+    "offloaded": lambda f: within(torch.autograd.graph.save_on_cpu(), f),
+    "packed": lambda f: within(
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x), f
+    ),
+    "inference": lambda f: torch.inference_mode()(f),
+    "autocast": lambda f: lambda *xs: torch.autocast(xs[0].device.type, torch.bfloat16)(f)(*xs),
+}
+
+
+def within(context, function):
+    def call(*args):
+        with context:
+            return function(*args)
+
+    return call
+
+
+def draw_scene(rng):
+    return {
+        "setting": rng.choice([*SETTINGS, *["plain"] * 6]),
+        "micro_batches": rng.choice([1, 1, 2]),
+        "passes": rng.choice([1, 1, 1, 2]),
+        "used_before": rng.random() < 0.3,
+        "used_after": rng.random() < 0.3,
+        "are_leaves": rng.random() < 0.6,
+        "hooks": rng.random() < 0.2,
+        "used_results": rng.choice([1, 3]),
+        "inference_operand": rng.random() < 0.05,
+        "second_order": rng.random() < 0.08,
+        "aliases": rng.random() < 0.1,
+    }
 
 
 def draw_operands(rng, device, writes):
@@ -91,27 +189,53 @@ def draw_operands(rng, device, writes):
     operands.append(
         fuzz.draw_view(rng, list(shape[rng.randint(0, 1) :]), torch.bool, device, False)
     )
-    needs_grad = [not writes and x.is_floating_point() and rng.random() < 0.8 for x in operands]
-    return operands, needs_grad, rng.random() < 0.1
+    chance = 0.2 if writes else 0.8
+    return operands, [x.is_floating_point() and rng.random() < chance for x in operands]
 
 
-def outcome(function, operands, needs_grad, aliases):
-    """The results and gradients, and all memory of the arguments; or the error and that memory."""
+def train(function, copies, scene, see):
+    """One micro-batch."""
+    inputs = [x.clone() if x.requires_grad and not scene["are_leaves"] else x for x in copies]
+    inputs[1] = inputs[0] if scene["aliases"] else inputs[1]
+    for x in inputs if scene["hooks"] else ():
+        hooked(x, see)
+    others = [inputs[0] * 0.3] * scene["used_before"]
+    results = list(map(see, function(*inputs)))[: scene["used_results"]]
+    others += [inputs[0] * 0.7, inputs[1] + 1] * scene["used_after"]
+    ends = [x for x in (*results, *others) if x.requires_grad]
+    seeds = [see(torch.randn(x.shape, dtype=x.dtype, device=x.device)) for x in ends]
+    if ends and scene["second_order"]:
+        leaves = [x for x in copies if x.requires_grad]
+        first = torch.autograd.grad(ends, leaves, seeds, create_graph=True, allow_unused=True)
+        ends = [x.sum() for x in map(see, first) if x is not None and x.requires_grad]
+        seeds = None
+    for done in range(scene["passes"] if ends else 0):
+        torch.autograd.backward(ends, seeds, retain_graph=done + 1 < scene["passes"])
+
+
+def outcome(text, fuse, operands, needs_grad, scene):
+    """All that could be seen, in order."""
+    seen = []
+    scope = {**globals(), "fuse": fuse, "see": lambda x: (seen.append(x), x)[1]}
+    exec(text, scope)
     copies, memories = map(list, zip(*map(fuzz.private_copy, operands), strict=True))
-    leaves = [x.requires_grad_() for x, needed in zip(copies, needs_grad, strict=True) if needed]
-    copies[1] = copies[0] if aliases else copies[1]
+    for x, needed in zip(copies, needs_grad, strict=True):
+        x.requires_grad_(needed)
+    if scene["inference_operand"]:
+        copies[2] = torch.inference_mode()(torch.clone)(copies[2])
     torch.manual_seed(0)
+    function = SETTINGS[scene["setting"]](fuse(scope["program"]))
     try:
-        results = list(function(*copies))
-    except (RuntimeError, TypeError, IndexError) as error:
-        return [type(error), *memories]
-    ends = [x for x in results if x.requires_grad]
-    seeds = [torch.randn(x.shape, dtype=x.dtype, device=x.device) for x in ends]
-    try:
-        gradients = torch.autograd.grad(ends, leaves, seeds, allow_unused=True) if ends else []
-    except RuntimeError as error:
-        gradients = [str(error)]
-    return [*results, *gradients, *memories]
+        for _ in range(scene["micro_batches"]):
+            train(function, copies, scene, scope["see"])
+    except (RuntimeError, TypeError, IndexError, Injected) as error:
+        seen.append(type(error).__name__ + " of add2's" * ("add2" in str(error)))
+    seen = [x() if callable(x) else x for x in seen] + [x.grad for x in copies] + copies
+    tensors = [x for x in seen if torch.is_tensor(x) and not x._is_zerotensor()]
+    addresses = [x.untyped_storage().data_ptr() for x in tensors]
+    sharing = [addresses.index(x) for x in addresses]
+    versions = [x._version for x in copies if not x.is_inference()]
+    return [*seen, *memories, torch.rand(4, device=copies[0].device), str((sharing, versions))]
 
 
 def agree(a, b):
@@ -119,6 +243,8 @@ def agree(a, b):
         return a == b if isinstance(a, str) else a is b
     if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
         return False
+    a, b = (x.clone() if x._is_zerotensor() else x for x in (a, b))
+    assert all(n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
     if support.same_bits(a.detach(), b.detach()):
         return True
     a, b = (
@@ -130,48 +256,45 @@ def agree(a, b):
     return support.same_bits(a, b)
 
 
-def check_case(rng, device):
+def check_case(rng, device, fuse):
     """Returns what became of the program."""
     writes = rng.random() < 0.35
-    text, scope = draw_program(rng, device, writes), {"torch": torch, "F": F}
-    exec(text, scope)
-    drawn = draw_operands(rng, device, writes)
+    text = draw_program(rng, device, writes)
+    drawn = (*draw_operands(rng, device, writes), draw_scene(rng))
     described = f"{text}\n{list(map(fuzz.describe, drawn[0]))} {drawn[1:]}"
-    expected, log = outcome(scope["program"], *drawn), []
-    # The first call is checked by add2 itself, and the second takes the short way.
+    expected = outcome(text, lambda f: f, *drawn)
+    # At the first call torch runs the steps, and at the second the kernels do.
     for _ in range(2):
-        try:
-            actual = outcome(lambda *xs: add2._C.fuse_record(scope["program"], xs, {}, log), *drawn)
-        except Exception as error:
-            raise AssertionError(f"{described}\n{error!r}") from error
-        assert len(actual) == len(expected), (
-            f"{described}\n{[x for x in actual + expected if not torch.is_tensor(x)]}"
-        )
+        actual = []
+        log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, fuse, *drawn)), lambda: 0)
+        facts = [[x for x in each if isinstance(x, str)] for each in (actual, expected)]
+        assert len(actual) == len(expected) and facts[0] == facts[1], f"{described}\n{facts}"
         for i, pair in enumerate(zip(actual, expected, strict=True)):
             try:
                 assert agree(*pair), "values differ"
             except AssertionError as error:
                 # As x.mul_(x[..., :1]) does on a GPU.
-                if not all(agree(outcome(scope["program"], *drawn)[i], pair[1]) for _ in range(3)):
+                again = (outcome(text, lambda f: f, *drawn)[i] for _ in range(3))
+                if not all(agree(x, pair[1]) for x in again):
                     return "racy in eager"
                 raise AssertionError(f"{described}\nitem {i} of {len(actual)}: {error}") from None
-        strides = [
-            [x.stride() for x in each if torch.is_tensor(x)][:1] for each in (actual, expected)
-        ]
-        assert strides[0] == strides[1], described
-    ran = [x.execution for x in log if hasattr(x, "execution")]
-    return "fused" if any(x.kernels and x.is_trusted for x in ran) else "left to torch"
+        strides = [each[0].stride() for each in (actual, expected) if torch.is_tensor(each[0])]
+        assert strides[:1] == strides[1:], described
+    return "fused" if log.kernels else "left to torch"
 
 
-def fuzz_fuse(device, seed, cases, keep_going=False):
+def fuzz_fuse(device, seed, cases, keep_going=False, compiles=True):
+    """Without `compiles` the CPU records all that a GPU would, and torch runs every step."""
     add2.fuse(lambda: None)()
     counts = collections.Counter()
-    with warnings.catch_warnings():
+    recording = contextlib.nullcontext() if compiles else support.recording_everything()
+    with warnings.catch_warnings(), recording:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "add2")
         for case in range(seed, seed + cases):
             try:
-                counts[check_case(random.Random(case), device)] += 1
+                fuse = add2.fuse if compiles else FusedModel
+                counts[check_case(random.Random(case), device, fuse)] += 1
             except AssertionError as error:
                 if not keep_going:
                     raise
@@ -185,7 +308,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--cases", type=int, default=5000)
+    parser.add_argument("--no-kernels", action="store_true", help="on the CPU: compile nothing")
     options = parser.parse_args()
-    counts = fuzz_fuse(options.device, options.seed, options.cases, keep_going=True)
+    counts = fuzz_fuse(options.device, options.seed, options.cases, True, not options.no_kernels)
     print(dict(counts))
     raise SystemExit(counts["mismatched"] > 0)

@@ -87,11 +87,42 @@ def taking(device, appetite=Appetite.EXACT, spoiled="", **options):
         add2._C.takeover_rig(Appetite.GAINS, "")
 
 
+@contextmanager
+def recording_everything(inexact=True):
+    """fuse with no kernel known. On the CPU it also records what only a GPU has the bits for."""
+    add2.fuse(lambda: None)()
+    add2._C.fuse_rig(inexact)
+    try:
+        yield
+    finally:
+        add2._C.fuse_rig(False)
+
+
 def operators_run(work):
     """The names of the torch and add2 operators that the profiler sees."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
     return [event.name for event in profile.events() if "::" in event.name]
+
+
+def kernels_run(work):
+    """How often fuse launches its own kernels, once they have been compiled."""
+    work()
+    return operators_run(work).count("add2::fuse")
+
+
+def as_eager(program):
+    """`program(fuse)` gives the same with add2.fuse as with no decorator, cold and warm."""
+    for _ in range(2):
+        results = []
+        for fuse in (add2.fuse, lambda function: function):
+            torch.manual_seed(0)
+            results.append(program(fuse))
+        torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def vectors(device, count, grad=False, size=64):
+    return [torch.randn(size, device=device, requires_grad=grad) for _ in range(count)]
 
 
 def run(*command, cwd=ROOT, timeout=900, **variables):

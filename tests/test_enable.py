@@ -166,6 +166,84 @@ def test_run(as_module, program):
     assert re.search(r"\nmul +1 +0\n", done.stderr) and "\nadd " not in done.stderr
 
 
+def test_run_is_python_itself(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import atexit, importlib.util, multiprocessing, os, pickle, sys\n"
+        "os.environ['OMP_NUM_THREADS'] = '1'\n"
+        "assert importlib.util.find_spec('torch') and 'torch' not in sys.modules\n"
+        "import torch\n"
+        "class Own: pass\n"
+        "def make(): return Own()\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(type(pool.apply(make)) is Own)\n"
+        "    os.chdir('/')\n"
+        "    print(os.path.exists(__file__), torch.get_num_threads(), sys.path, sys.flags)\n"
+        "    print(sorted(name for name in os.environ if 'ADD2' in name), os.environ['PYTHONPATH'])\n"
+        "    atexit.register(lambda: print(len(pickle.dumps(Own())) > 0))\n"
+    )
+    options = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(support.ROOT), *sys.path[1:]])}
+    python = [sys.executable, "-O", *["-P"] * (sys.version_info >= (3, 11))]
+    said = support.run(*python, "-m", "add2", "run", "program.py", **options)
+    assert said == support.run(*python, "program.py", **options)
+    assert said.startswith("True\nTrue 1 ") and said.endswith("True\n")
+
+
+def test_run_fuses_each_outermost_module_call(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import torch, add2\n"
+        "class Gate(torch.nn.Module):\n"
+        "    def forward(self, x): return x * x + x\n"
+        "model, x = torch.nn.Sequential(Gate(), Gate()), torch.ones(3)\n"
+        "log = add2._C.fuse_log(lambda: print(model(x).tolist(), (x * x + x).tolist()), lambda: 0)\n"
+        "print([kernel.operators for kernel in log.kernels])\n"
+    )
+    said = support.run(sys.executable, "-m", "add2", "run", "--fuse", tmp_path / "program.py")
+    assert said == "[6.0, 6.0, 6.0] [2.0, 2.0, 2.0]\n[['mul', 'add', 'mul', 'add']]\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.masked_fill(x == 0, -1e9),
+        lambda x: x.masked_fill_(x == 0, 70000),
+        lambda x: torch.nn.functional.pad(x, (1, 1), value=1e6),
+    ],
+)
+def test_an_overflow_is_still_an_error(call, device):
+    with taking(device), pytest.raises(RuntimeError, match="overflow"):
+        call(torch.zeros(90000, dtype=torch.float16, device=device))
+
+
+@pytest.mark.cuda
+def test_a_kernel_that_is_compiled_is_checked_too():
+    x = torch.randn(2048, 1024, dtype=torch.float16, device="cuda")
+    expected = x.double()
+    with taking("cuda", Appetite.GAINS), warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        x.T.contiguous()  # The operator passes its own check, on the kernels that are built.
+        add2._C.takeover_spoil("copy")
+        out = x.double()
+    assert torch.equal(out, expected) and "leaves `copy` to torch" in str(heard[0].message)
+
+
+@pytest.mark.cuda
+def test_the_current_context_stays():
+    code = """
+        import ctypes, torch, add2
+        from torch.cuda.green_contexts import GreenContext
+        def context():
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(found := ctypes.c_void_p()))
+            return found.value
+        x = torch.ones(3, device="cuda")
+        (green := GreenContext.create(num_sms=8, device_id=0)).set_context()
+        before = context()
+        print(add2.add(x, x).sum().item(), context() == before)
+        green.pop_context()
+    """
+    assert run_python(code) == "6.0 True\n"
+
+
 def test_run_under_torchrun(program):
     torchrun = [
         sys.executable,

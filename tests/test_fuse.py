@@ -4,7 +4,6 @@ import copy
 import inspect
 import pickle
 import threading
-import warnings
 
 import pytest
 import torch
@@ -14,9 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import add2
-from add2._fuse import formulas, learn, try_out
-from fuzz_fuse import ROUNDED, choices, fuzz_fuse
-from support import assert_same, operators_run, random, run_python, same_bits
+from fuzz_fuse import fuzz_fuse
+from support import assert_same, kernels_run, operators_run, random, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -43,11 +41,6 @@ def norm(x, weight, _):
 def gate(x, y):
     """Two operators."""
     return x * y + x
-
-
-def kernels_run(work):
-    work()  # A first run is checked against torch.
-    return operators_run(work).count("add2::fuse")
 
 
 def operands(device, grad=False):
@@ -93,17 +86,10 @@ def test_inference_mode_fuses_as_much_and_teaches_nothing_wrong(grad, device):
     assert_as_eager(norm, inputs)
 
 
-def test_only_needed_gradients_are_computed_from_saved_inputs(device):
+def test_the_backward_pass_is_fused_too(device):
     q, cos, sin = operands(device)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        result = add2.fuse(rope)(q.requires_grad_(), cos, sin)
-    assert sorted(x.data_ptr() for x in saved) == sorted([cos.data_ptr(), sin.data_ptr()])
-
-    def backward():
-        return torch.autograd.grad(result, q, result.detach(), retain_graph=True)
-
-    assert kernels_run(backward) == 1 and "aten::mul" not in operators_run(backward)
+    result = add2.fuse(rope)(q.requires_grad_(), cos, sin)
+    assert kernels_run(lambda: torch.autograd.grad(result, q, q.detach(), retain_graph=True)) == 1
 
 
 def test_sixteen_tensors_and_several_dtypes(device):
@@ -146,11 +132,11 @@ def test_nothing_goes_stale_and_new_numbers_and_sizes_compile_nothing(device, mo
     assert (module(x).unique().item(), module.last.unique().item()) == (2, 2)
     assert module.eval()(x).unique() == -2
 
-    for name in ("for_cpu", "for_cuda"):
-        monkeypatch.setattr(add2._runtime, name, lambda *_: pytest.fail("compiled"))
+    module.train()(x)
+    monkeypatch.setattr(add2._runtime, "start", lambda *_: pytest.fail("compiled"))
     module.rate, module.weight = 0.5, torch.nn.Parameter(torch.full((4,), 3.0, device=device))
-    assert module.train()(x).unique() == 1.5 + 2
-    assert module(torch.ones(300_000, 4, device=device)).unique() == 1.5 + 3
+    assert module.train()(x).unique() == 1.5 + 3
+    assert module(torch.ones(300_000, 4, device=device)).unique() == 1.5 + 4
 
 
 def test_what_is_not_pointwise_sees_finished_tensors(device):
@@ -387,7 +373,7 @@ def test_gradients_that_torch_leaves_unallocated(function, device):
         results = with_gradients(fused, [x]), with_gradients(function, [x])
         for actual, expected in zip(*results, strict=True):
             assert_same(actual.clone(), expected.clone())
-    assert "Fused" in fused(x).grad_fn.name()
+    assert kernels_run(lambda: fused(x)) == 1
 
 
 def test_two_tensors_of_one_array():
@@ -449,94 +435,67 @@ def test_explain(device):
     assert torch.equal(x, before)
 
 
-def test_a_kernel_that_differs_steps_aside_with_one_warning(device, monkeypatch):
-    gate(*torch.ones(2, 1))
-    monkeypatch.setitem(add2._fuse.formulas._OF_ANY, "sign", "{self}")
-    fused, x = add2.fuse(lambda x: x.mul_(2).sign() - 4), torch.ones(11, device=device)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        assert [fused(x).unique().item() for _ in range(3)] == [-3] * 3
-    assert x.unique() == 8 and ["steps aside" in str(w.message) for w in heard] == [True]
+def test_explain_copies_its_arguments_deeply_and_counts_every_layer(device):
+    class Cache:
+        def __init__(self):
+            self.items = [torch.ones(8, device=device, requires_grad=True) * 1]
 
+    def layers(x, cache):
+        for _ in range(30):
+            x = (x * cache.items[0] + 1).flip(0)
+        cache.items.append(torch.rand(1, device=device))
 
-def test_without_a_compiler_the_function_simply_runs(tmp_path):
-    code = "import add2, torch; x = torch.ones(2); print(add2.fuse(lambda x: x.add_(1) * 3)(x), x)"
-    assert (
-        run_python(code, CXX="none", ADD2_CACHE_DIR=tmp_path)
-        == "tensor([6., 6.]) tensor([2., 2.])\n"
-    )
-
-
-def sgd(weight, grad, momentum, rate):
-    momentum.mul_(0.9).add_(grad)
-    weight.copy_(weight - rate * momentum)
-
-
-def state(device, shapes):
-    torch.manual_seed(0)
-    return [
-        [random(shape, dtype, device) for shape in shapes]
-        for dtype in (torch.bfloat16, torch.bfloat16, torch.float32)
+    cache, state = Cache(), torch.get_rng_state()
+    lines = add2.fuse(layers).explain(torch.ones(8, device=device), cache).splitlines()
+    assert len(cache.items) == 1 and torch.equal(state, torch.get_rng_state())
+    assert lines[0].startswith("kernel 1: mul, add (2 in, 1 out, 30 times, saves 1,920 bytes)")
+    assert lines[0].endswith(f"at test_fuse.py:{layers.__code__.co_firstlineno + 2}")
+    assert lines[1:] == [
+        "torch: flip x30, rand, since it is not pointwise",
+        "1 kernel. The recorded calls move 2,880 bytes, against 4,800 in eager.",
     ]
 
 
-@pytest.mark.parametrize(
-    ("function", "launches"),
-    [
-        (sgd, 1),
-        (lambda w, g, m, rate: (w * rate, m.add_(g)), 1),
-        (lambda w, g, m, rate: m.mul_(rate if w.dim() > 1 else 1.0), 3),
-        (lambda w, g, m, rate: m.add_(g / g.abs().amax()), 24),
-    ],
-)
-def test_foreach(function, launches, device):
-    shapes = [(5,), (3, 700), (4099,)] * 4
-    actual, expected = state(device, shapes), state(device, shapes)
-    results = add2.fuse(function).foreach(*actual, rate=0.1)
-    wanted = [function(*row, 0.1) for row in zip(*expected, strict=True)]
-    for got, reference in zip(
-        *map(tree_leaves, ([actual, results], [expected, wanted])), strict=True
-    ):
-        assert got is reference is None or same_bits(got, reference)
-    assert all(x._version for x in actual[2])
-    assert kernels_run(lambda: add2.fuse(function).foreach(*actual, 0.2)) == launches
+def test_a_bound_method_keeps_its_parts():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 1.0)
+    optimizer.step = add2.fuse(optimizer.step)
+    schedule, weight.grad = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), torch.ones(2)
+    for _ in range(2):
+        optimizer.step()
+        schedule.step()
+    assert weight.tolist() == [-0.5] * 2
 
 
-def test_foreach_checks_every_row_first_and_keeps_shared_rows_in_order(device):
-    weights, grads, momenta = state(device, [(5,)] * 3)
-    before = [x.clone() for x in momenta]
-    with pytest.raises(RuntimeError, match="at index 2"):
-        add2.fuse(sgd).foreach(weights, [*grads[:2], grads[2][:4]], momenta, 0.1)
-    with pytest.raises(ValueError, match="one length"):
-        add2.fuse(sgd).foreach(weights, grads[:2], momenta, 0.1)
-    assert all(map(torch.equal, momenta, before))
+def test_add2s_own_operators_inside(device):
+    gated = add2.elementwise("x * sigmoid(y)", inputs=("x", "y"))
 
-    x = torch.ones(100_000, device=device)
-    add2.fuse(lambda a, b: a.mul_(2).add_(b)).foreach([x] * 4, [x] * 4)
-    assert x.unique() == 4**4
+    def function(x, y, _):
+        before = x * x + x
+        add2.add_(x, y)
+        add2.foreach_add_([x], [before])
+        return add2.add_squares(before * 2, y) * gated(x * 3, y) + add2.sigmoid(x + y)
 
-
-@pytest.mark.parametrize("step", choices(ROUNDED))
-def test_what_only_a_gpu_fuses_has_a_formula(step, monkeypatch):
-    class Learning(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            learned.append(learn(try_out(function, args, kwargs or {}, True)))
-            return function(*args, **kwargs or {})
-
-    monkeypatch.setattr(formulas, "_is_exact_on_cpu", lambda op: True)
-    scope, learned = {name: random((4, 16)) for name in "abc"}, []
-    with Learning():
-        eval(step, {"torch": torch, "F": F, "n": 0.3, **scope})
-    assert learned and None not in learned
+    inputs = operands(device)
+    assert_same(*(f(*map(torch.clone, inputs)) for f in (add2.fuse(function), function)))
 
 
-def test_an_error_of_add2s_own_is_not_taken_for_a_wrong_call(monkeypatch):
-    monkeypatch.setattr(formulas, "formula_of", lambda op: 1 / 0)
-    unseen = torch.ones(3, 1, 41)
-    with pytest.raises(ZeroDivisionError):
-        gate(unseen, unseen)
+def test_a_sum_and_its_copy_in_another_layout_are_two_calls_of_torchs(device):
+    def function(a, b):
+        total = a.mT + b
+        return total, total.contiguous()
+
+    inputs = random((6, 5), device=device), random((6,), device=device)
+    for pair in zip(add2.fuse(function)(*inputs), function(*inputs), strict=True):
+        assert_same(*pair)
+    assert "add, clone, since there is nothing to fuse" in add2.fuse(function).explain(*inputs)
 
 
 def test_random_programs(device):
-    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 16)
+    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 8)
+    assert counts["fused"] > counts["left to torch"]
+
+
+def test_random_programs_with_every_step_recorded():
+    counts = fuzz_fuse("cpu", seed=100, cases=1000, compiles=False)
     assert counts["fused"] > counts["left to torch"]

@@ -5,9 +5,12 @@ import re
 import pytest
 import torch
 
+import add2
 from add2 import _runtime
 from add2._elementwise.source import Formula, Pass
-from support import ROOT
+from add2._fused import FusedModel
+from fuzz_fuse import EXACT, ROUNDED, choices
+from support import ROOT, recording_everything
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -24,8 +27,9 @@ def compile_route(route, source, *dtypes, architecture=90):
     body = f"BodyOf<Route::{route}, Signature<Op, {', '.join(dtypes)}>, {architecture} == 75>"
     text = f"""#define ADD2_COMMON {dtypes[0]}\n#include "add2/device/kernel.cuh"\n{source}
         namespace add2::cuda {{ using Body = {body}; }}"""
-    cubin = _runtime.for_cuda(text, "add2::cuda::kernel<add2::cuda::Body>", architecture)
-    assert cubin.startswith(b"\x7fELF")
+    binary, symbol = _runtime.for_cuda(text, "add2::cuda::kernel<add2::cuda::Body>", architecture)
+    assert symbol.startswith(b"_ZN4add2") and symbol in binary
+    return binary
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -33,6 +37,46 @@ def compile_route(route, source, *dtypes, architecture=90):
 def test_every_route(route, architecture):
     source = Formula("x * sigmoid(y)", ("x", "y"), "gate").source(Pass.VALUE, 0)
     compile_route(route, source, "float", "float", "BFloat16", "float", architecture=architecture)
+
+
+@pytest.mark.parametrize(("architecture", "start"), [(90, b"\x7fELF"), (99, b"\x7fELF"), (990, b"//")])
+def test_a_card_newer_than_nvrtc_gets_the_nearest_machine_code_or_else_ptx(architecture, start):
+    source = Formula("x + 1", ("x",), "next").source(Pass.VALUE, 0)
+    binary = compile_route("Flat", source, *["float"] * 3, architecture=architecture)
+    assert binary.startswith(start)
+
+
+def test_every_operator_that_fuse_records_compiles():
+    """In a few long kernels, with the gradients of those that are recorded too."""
+    steps = [x for x in choices(EXACT + ROUNDED) if not x.startswith(("a *", "a + b"))]
+    a, b, c = (torch.rand(4, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    scope = {"torch": torch, "F": torch.nn.functional, "a": a, "b": b, "c": c, "n": 0.3, "m": a > b}
+    steps += ["a.ceil() + a.trunc() + a.clamp_min(b) + a.clamp_max(0.3) + a.clamp_min(1)"]
+    steps += ["(a == b) ^ (a >= b) | m.logical_not().logical_and(b).logical_xor(c)"]
+    steps += ["torch.rsub(a, b).clamp_max(b) + a.reciprocal().sgn()"]
+
+    def program(chosen):
+        results = [eval(step, scope) * b for step in chosen]
+        return sum(results[1:], results[0])
+
+    def train():
+        for start in range(0, len(steps), 12):
+            FusedModel(program)(steps[start : start + 12]).sum().backward()
+
+    with recording_everything():
+        log = add2._C.fuse_log(train, lambda: 0)
+        sources = {kernel.source for kernel in log.kernels}
+        names = {name for kernel in log.kernels for name in kernel.operators}
+    assert set(add2._C.fuse_operators) - names == set()
+    # Each functor once: a backward pass has many kernels that add nothing.
+    seen = set()
+    for source in sorted(sources, key=len, reverse=True):
+        functors = set(re.findall(r"functor<([\w<>-]+),", source))
+        if functors - seen:
+            seen |= functors
+            inputs = re.findall(r"(\w+) x\d+[,)]", source.partition("const {")[0])
+            outputs = ["float"] * int(re.search(r"Functor<\d+, (\d+)>", source)[1])
+            compile_route("Scattered", source, "double", *outputs, *inputs)
 
 
 @pytest.mark.parametrize("kind", Pass)

@@ -1,61 +1,105 @@
 """`f.explain`: what a call came to, as text."""
 
-from collections.abc import Iterable
+import copy
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from . import formulas, roles
-from .graph import Op
-from .kernels import Kernel
-from .tape import Forward
-from .views import View
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._extension import C
+
+_LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
+_KERNELS_SHOWN, _OPERATORS_SHOWN = 12, 8
+_REASONS = {
+    C.Reason.NOT_POINTWISE: "it is not pointwise",
+    C.Reason.NOT_EXACT: "no kernel of ours has torch's bits for these arguments on this device",
+    C.Reason.ALONE: "there is nothing to fuse it with",
+    C.Reason.OVERLAPPING: "its operands overlap",
+    None: "its kernel could not be compiled, or differed from torch",
+}
 
 
-def _size(views: Iterable[View]) -> int:
-    return sum(x.nbytes for x in views)
+class _Copying(TorchFunctionMode):
+    """Lets deepcopy take tensors that are not leaves, and notes their GPUs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gpus: set[torch.device] = set()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not Tensor.__deepcopy__:
+            return function(*args, **kwargs or {})
+        tensor, memo = args
+        self.gpus.update([tensor.device] if tensor.is_cuda else [])
+        return copy.deepcopy(tensor.detach(), memo).requires_grad_(tensor.requires_grad)
 
 
-def _why(function: Any) -> str:
-    if roles.role_of(function) < roles.Role.POINTWISE:
-        return "it is not pointwise"
-    return "no kernel of ours has torch's bits for these arguments on this device"
+def explain(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    memo: dict[int, Any] = {}
+    places: dict[str, int] = {}
+
+    def copied(argument: Any) -> Any:
+        with suppress(TypeError):  # An open file or a lock is passed as it is.
+            return copy.deepcopy(argument, memo)
+        return argument
+
+    def users_line() -> int:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        return places.setdefault(place, len(places))
+
+    with _Copying() as copying:
+        args, kwargs = tuple(map(copied, args)), {name: copied(x) for name, x in kwargs.items()}
+    with torch.random.fork_rng(copying.gpus):
+        log = C.fuse_log(lambda: call(*args, **kwargs), users_line)
+    return "\n".join(_lines(log, list(places)))
 
 
-def explain(log: list[Any]) -> str:
-    """`log` has each tape that was run, and each function that was left to torch, in order."""
-    lines, kernels, moved = [], 0, 0
-    eager: dict[Any, int] = {}
-    for entry in log:
-        if not isinstance(entry, Forward):
-            lines.append(f"torch: {roles.name_of(entry)}, since {_why(entry)}")
-            continue
-        execution = entry.execution
-        # An operator that two kernels repeat is one to eager.
-        eager |= {
-            (op.function, *op.inputs, *op.results): _size((*op.inputs, *op.results))
-            for op in execution.ops
-        }
-        for action in execution.actions if execution.is_trusted else execution.ops:
-            if isinstance(action, Kernel):
-                kernels += 1
-                size = _size((*action.inputs, *action.outputs))
-                operands = f"{len(action.inputs)} in, {len(action.outputs)} out, {size:,} bytes"
-                lines.append(
-                    f"kernel {kernels}: {', '.join(op.name for op in action.ops)} ({operands})"
-                )
-            else:
-                size = _size((*action.inputs, *action.results))
-                lines.append(
-                    f"torch: {action.name}, since {_why_unfused(action, execution.is_trusted)}"
-                )
-            moved += size
-    lines.append(
-        f"{kernels} kernel{'s' * (kernels != 1)}. "
-        f"The recorded calls move {moved:,} bytes, against {sum(eager.values()):,} in eager."
+def _lines(log: "C.Log", places: list[str]) -> Iterator[str]:
+    launches: dict[str, list[C.Kernel]] = defaultdict(list)
+    left: dict[Any, Counter[str]] = defaultdict(Counter)
+    for call in log.left:
+        left[call.reason][call.name] += 1
+    for kernel in log.kernels:
+        if kernel.is_rejected:
+            left[None].update(kernel.operators)
+        else:
+            launches[kernel.source].append(kernel)
+
+    ranked = sorted(launches.values(), key=_saving, reverse=True)
+    for number, alike in enumerate(ranked[:_KERNELS_SHOWN], 1):
+        first = alike[0]
+        times = f", {len(alike)} times" * (len(alike) > 1)
+        yield (
+            f"kernel {number}: {_listed(Counter(first.operators))} "
+            f"({first.inputs} in, {first.outputs} out{times}, saves {_saving(alike):,} bytes) "
+            f"at {places[first.line]}"
+        )
+    if rest := ranked[_KERNELS_SHOWN:]:
+        yield f"and {len(rest)} more, which save {sum(map(_saving, rest)):,} bytes"
+    for reason, names in left.items():
+        yield f"torch: {_listed(Counter(dict(names.most_common())))}, since {_REASONS[reason]}"
+    yield (
+        f"{len(ranked)} kernel{'s' * (len(ranked) != 1)}. "
+        f"The recorded calls move {log.bytes:,} bytes, against {log.eager_bytes:,} in eager."
     )
-    return "\n".join(lines)
 
 
-def _why_unfused(op: Op, is_trusted: bool) -> str:
-    if not is_trusted:
-        return "its kernel could not be compiled, or differed from torch"
-    return "its operands overlap" if formulas.formula_of(op) else "it is not pointwise"
+def _saving(launches: list["C.Kernel"]) -> int:
+    return sum(x.eager_bytes - x.bytes for x in launches)
+
+
+def _listed(counts: Counter[str]) -> str:
+    names = [name + f" x{count}" * (count > 1) for name, count in counts.items()]
+    rest = len(names) - _OPERATORS_SHOWN
+    return ", ".join(names[:_OPERATORS_SHOWN]) + f" and {rest} more" * (rest > 0)

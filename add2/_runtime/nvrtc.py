@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 import torch
 
@@ -25,7 +25,20 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def build(source: str, kernel: str, architecture: int) -> bytes:
+def _target(architecture: int) -> str:
+    """A card that is newer than NVRTC gets the nearest that it knows.
+
+    Within a generation that card runs the older machine code. Otherwise its driver compiles the PTX.
+    """
+    nvrtc, count = _library(), c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(byref(count))
+    nvrtc.nvrtcGetSupportedArchs(known := (c_int * count.value)())
+    nearest = max((x for x in known if x <= architecture), default=architecture)
+    return f"{'sm' if nearest // 10 == architecture // 10 else 'compute'}_{nearest}"
+
+
+def build(source: str, kernel: str, architecture: int) -> tuple[bytes, bytes]:
+    """The binary, and the kernel's symbol."""
     nvrtc, program = _library(), c_void_p()
 
     def fetch(what: str) -> bytes:
@@ -35,7 +48,8 @@ def build(source: str, kernel: str, architecture: int) -> bytes:
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
-    options = [*OPTIONS, f"--gpu-architecture=sm_{architecture}", f"-I{get_include()}"]
+    target, symbol = _target(architecture), c_char_p()
+    options = [*OPTIONS, f"--gpu-architecture={target}", f"-I{get_include()}"]
     encoded = (c_char_p * len(options))(*(option.encode() for option in options))
     try:
         status = (
@@ -46,6 +60,7 @@ def build(source: str, kernel: str, architecture: int) -> bytes:
         if status:
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise RuntimeError(first_errors(log) or nvrtc.nvrtcGetErrorString(status).decode())
-        return fetch("CUBIN")
+        nvrtc.nvrtcGetLoweredName(program, kernel.encode(), byref(symbol))
+        return fetch("CUBIN" if target.startswith("sm") else "PTX"), symbol.value or b""
     finally:
         nvrtc.nvrtcDestroyProgram(byref(program))

@@ -23,6 +23,20 @@ ADD2_FN T rounded_product(T a, T b) {
 #endif
 }
 
+// A sum that takes in no product from the step before.
+template <class T>
+ADD2_FN T rounded_sum(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, float>) {
+    return __fadd_rn(a, b);
+  } else {
+    return __dadd_rn(a, b);
+  }
+#else
+  return a + b;
+#endif
+}
+
 // a + b. Of two float64 NaNs a GPU keeps the one that the compiler happened to put first; this
 // keeps a. Narrower NaNs all come out alike.
 template <class T>

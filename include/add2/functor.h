@@ -44,6 +44,10 @@ struct Functor {
 
   // Whether a functor of two inputs has on_words<T>, which does four one-byte elements at once.
   static constexpr bool kHasWordForm = false;
+
+  // For add2/chain.h: whether it is given elements as they are stored, and passes one on; and
+  // whether it changes nothing of a float but its sign.
+  static constexpr bool kSelects = false, kSetsSignBit = false;
 };
 
 template <class First, class... Rest>

@@ -1,104 +1,165 @@
-// The autograd node of a recorded program. It is made before the program's end is known, so that a
-// promised tensor has its grad_fn from the start.
+// What is on the tape. A node is a stretch of memory, or a step that has yet to compute one.
 #pragma once
 
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
-#include <torch/csrc/autograd/variable.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
-#include "workspace.h"
+#include <atomic>
+#include <variant>
+
+#include "add2/torch/device.h"
+#include "add2/torch/plain.h"
+#include "layout.h"
 
 namespace add2::fuse {
 
-using Tensors = torch::autograd::variable_list;
+struct Node;
+struct Promise;
+using NodePointer = std::shared_ptr<Node>;
+using Nodes = c10::SmallVector<NodePointer, 8>;
 
-class FusedBackward final : public torch::autograd::Node {
+struct View {
+  NodePointer node;
+  Layout layout;
+};
+
+struct Operand : View {
+  int argument;  // Of torch's operator.
+  // To notice a write that comes after the recorder has stopped watching.
+  c10::VariableVersion counter = c10::VariableVersion::DISABLED;
+  uint32_t version = 0;
+};
+
+// A number in the dtype that a kernel reads it in.
+struct Number {
+  DType dtype;
+  uint64_t bits = 0;
+
+  Number(const at::Scalar& value, at::ScalarType type) : dtype(*engine_dtype(type)) {
+    visit(dtype, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      const T exact = value.isFloatingPoint() ? cast<T>(value.toDouble()) : cast<T>(value.toLong());
+      memcpy(&bits, &exact, std::min(sizeof exact, sizeof bits));
+    });
+  }
+};
+
+// A functor's argument: one of the step's operands, or a number.
+struct Input {
+  std::variant<int, Number> source;
+  bool is_uncast = false;  // To the common dtype. See add2/chain.h.
+};
+
+struct Pointwise {
+  const char* functor;  // Null for a copy of the one input.
+  at::ScalarType common, gives;
+  c10::SmallVector<Input, 3> inputs = {};
+  c10::SmallVector<Number, 2> members = {};
+  bool is_costly = false;  // Worth computing once, where the result is broadcast.
+};
+
+// Parts that lie end to end along a dimension.
+struct Join {
+  struct Part {
+    int64_t length;
+    int operand;    // -1 for zeros.
+    Layout layout;  // With the rank of `whole`.
+  };
+
+  Layout whole;  // The result, perhaps with one more dimension.
+  int64_t dim;
+  std::vector<Part> parts = {};
+};
+
+// The call as torch would have made it.
+struct Invocation {
+  c10::OperatorHandle op;
+  torch::jit::Stack arguments;  // Its tensors are left out, or they would stay alive.
+  int target = -1;              // The argument that it writes.
+};
+
+struct Step {
+  std::variant<Pointwise, Join> formula;
+  Layout result;  // Dense.
+  c10::Stream stream;
+  std::optional<Invocation> invocation = {};
+  c10::SmallVector<Operand, 2> operands = {};
+  std::optional<View> target = {};  // The memory that it overwrites.
+  int depth = 1;
+  bool follows_write = false;     // It is a write, or reads one that has not been made.
+  const char* failure = nullptr;  // Why it can no longer be computed.
+  const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
+  int line = -1;                  // See Log.
+
+  static inline bool any_has_failed = false;
+
+  void fail(const char* why) { failure = why, any_has_failed = true; }
+
+  int64_t eager_bytes() const {
+    int64_t all = result.bytes();
+    for (const Operand& operand : operands) all += operand.layout.bytes();
+    return all;
+  }
+};
+
+struct Node : std::enable_shared_from_this<Node> {
+  static inline std::atomic<int64_t> alive{0};
+
+  Node() { alive.fetch_add(1, std::memory_order_relaxed); }
+  ~Node() { alive.fetch_sub(1, std::memory_order_relaxed); }
+
+  int64_t order = 0;  // Of recording.
+  std::unique_ptr<Step> step;
+  c10::Storage storage;            // Once it has no step.
+  bool is_temporary = false;       // No tensor has that storage.
+  std::weak_ptr<Promise> promise;  // Through which the user's tensors wait for it.
+  c10::SmallVector<std::weak_ptr<Node>, 2> readers;
+  std::vector<Node*> writes;  // To its storage, that have not been made. They are apart.
+
+  // For the searches in graph.h.
+  uint64_t visit = 0;
+  int mark = 0;
+};
+
+// Drops the dead whenever the list is full, so that adding stays cheap.
+template <class List, class T>
+void add_weakly(List& list, const std::shared_ptr<T>& added) {
+  if (list.size() == list.capacity()) {
+    list.erase(std::remove_if(list.begin(), list.end(), [](auto& x) { return x.expired(); }),
+               list.end());
+    list.reserve(2 * list.size());
+  }
+  list.emplace_back(added);
+}
+
+inline void sort_by_order(Nodes& nodes) {
+  std::sort(nodes.begin(), nodes.end(), [](auto& a, auto& b) { return a->order < b->order; });
+  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+}
+
+// Tells the nodes that one search has met from the rest. Searches must not nest.
+class Search {
  public:
-  // torch changed the kind of pointer that owns a node.
-  using Pointer = decltype(torch::autograd::Edge::function);
-
-  template <class Owner = Pointer>
-  static Owner make() {
-    if constexpr (std::is_same_v<Owner, std::shared_ptr<Node>>) {
-      return std::make_shared<FusedBackward>();
-    } else {
-      return make_counted<std::conditional_t<true, FusedBackward, Owner>>();
-    }
-  }
-
-  // The engine wants a node's number to exceed those of its inputs, and fixes it once the node has
-  // a consumer, which here may be before all inputs are known. So it is far above any earlier one.
-  FusedBackward() {
-    static std::atomic<uint64_t> made{0};
-    topological_nr_ = ++made << 24;
-  }
-
-  ~FusedBackward() override {
-    if (!gradients_ || !Py_IsInitialized()) return;
-    const py::gil_scoped_acquire locked;
-    gradients_.dec_ref();
-  }
-
-  std::string name() const override { return "add2::FusedBackward"; }
-
-  // `uses` has an input once for each time that the program reads it.
-  void finish(py::object gradients, const Tensors& uses, const Tensors& saved,
-              std::vector<Number> numbers) {
-    for (const Tensor& input : uses)
-      next_edges().push_back(torch::autograd::impl::gradient_edge(input));
-    numbers_ = std::move(numbers);
-    gradients_ = gradients.release();
-    for (const Tensor& input : saved) {
-      storages_.push_back(input.storage().unsafeGetStorageImpl());
-      saved_.emplace_back(input, /*is_output=*/false);
-    }
-  }
-
-  // The function is about to overwrite this. Eager may have saved a result where we saved the
-  // input.
-  void preserve(const Tensor& overwritten) {
-    for (size_t i = 0; i < saved_.size(); ++i) {
-      if (storages_[i] != overwritten.storage().unsafeGetStorageImpl() || saved_[i].has_hooks())
-        continue;
-      saved_[i] = torch::autograd::SavedVariable(saved_[i].unpack().clone(), /*is_output=*/false);
-      storages_[i] = nullptr;
-    }
-  }
-
-  // Whether each use of an input gets a gradient of its own. Eager adds them one by one to what
-  // later consumers have sent, which rounds otherwise than adding their sum.
-  bool keeps_uses_apart = false;
+  bool has_met(const Node& node) const { return node.visit == number_; }
+  bool meets_first(Node& node) const { return std::exchange(node.visit, number_) != number_; }
 
  private:
-  template <class Self>
-  static auto make_counted() {
-    return c10::make_intrusive<Self>();
-  }
-
-  void release_variables() override {
-    for (auto& variable : saved_) variable.reset_data();
-  }
-
-  Tensors apply(Tensors&& grads) override {
-    TORCH_CHECK(gradients_, "add2.fuse: the call that made this tensor failed");
-    Tensors saved;
-    for (const auto& variable : saved_) saved.push_back(variable.unpack());
-    std::vector<bool> needed;
-    for (size_t i = 0; i < num_outputs(); ++i) needed.push_back(task_should_compute_output(i));
-
-    const py::gil_scoped_acquire locked;
-    Tensors result;
-    for (const py::handle gradient : gradients_(saved, grads, needed, numbers_, keeps_uses_apart)) {
-      result.push_back(gradient.is_none() ? Tensor() : gradient.cast<Tensor>());
-    }
-    return result;
-  }
-
-  py::handle gradients_;
-  std::vector<torch::autograd::SavedVariable> saved_;
-  std::vector<const c10::StorageImpl*> storages_;
-  std::vector<Number> numbers_;
+  static inline uint64_t made_ = 0;
+  uint64_t number_ = ++made_;
 };
+
+// The steps that `roots` take, in the order of their recording.
+inline Nodes steps_behind(c10::ArrayRef<NodePointer> roots) {
+  Nodes found;
+  const Search search;
+  const auto add = [&](const NodePointer& node) {
+    if (node->step && search.meets_first(*node)) found.push_back(node);
+  };
+  for (const NodePointer& root : roots) add(root);
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (const Operand& operand : found[i]->step->operands) add(operand.node);
+  }
+  sort_by_order(found);
+  return found;
+}
 
 }  // namespace add2::fuse

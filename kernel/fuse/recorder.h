@@ -1,262 +1,282 @@
-// A torch function mode that puts pointwise calls on a tape, and runs the tape before any other
-// call could tell. The user's function runs at every call, so nothing about it can go stale.
+// The recorder's two places in torch's dispatcher.
+//
+// Above autograd it hears of every operator, and makes way for those that torch is to run. To the
+// rest it adds a second key, which brings them back below autograd. There they are put on the tape.
+// So composite operators arrive in pieces, autocast has been applied, and the graph is eager's.
 #pragma once
 
-#include <ATen/record_function.h>
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/PyInterpreter.h>
+#include <torch/library.h>
 
-#include "tape.h"
+#include "call.h"
 
 namespace add2::fuse {
 
-// What a torch function may do, whatever its arguments. See add2/_fuse/roles.py.
-enum class Role { Unknown, Writes, Reads, Query, ShapeQuery, Pointwise, Structural };
-
-class Recorder;
-
-// The recorder whose function this thread is running, except while one of its calls is handled.
-inline thread_local Recorder* in_users_code = nullptr;
-
-inline auto leave_users_code() {
-  return c10::make_scope_exit(
-      [before = std::exchange(in_users_code, nullptr)] { in_users_code = before; });
-}
-
 class Recorder {
  public:
-  // Past this many calls a program is split, so that compiling takes time in proportion to its
-  // length.
-  static constexpr size_t kMaxSteps = 64;
-
-  static inline py::handle planner, stop;  // add2._fuse, and the exception that ends a rehearsal.
-
-  // `log`, if any, is a list that gets the schedules and the functions that were left to torch.
-  Recorder(py::handle log, bool rehearses) : log_(log), rehearses_(rehearses) {}
-
-  // Whether a function that is called now can be recorded. Only torch.device's mode may be active.
-  static bool can_start() {
-    for (int64_t i = 0; i < at::impl::PythonTorchFunctionTLS::stack_len(); ++i) {
-      PyObject* mode = at::impl::PythonTorchFunctionTLS::get_stack_at(i)->ptr(getPyInterpreter());
-      if (std::string_view(Py_TYPE(mode)->tp_name) != "DeviceContext") return false;
-    }
-    return !is_observed() && !at::impl::torch_function_all_disabled();
-  }
-
-  // `self` is this recorder in Python.
-  py::object call(py::handle self, py::handle function, py::handle args, py::handle keywords) {
-    at::impl::PythonTorchFunctionTLS::push_onto_stack(
-        std::make_shared<c10::SafePyObject>(self.inc_ref().ptr(), getPyInterpreter()));
-    const auto watch = at::addThreadLocalCallback(at::RecordFunctionCallback(before_any_operator));
-    Recorder* const outer = std::exchange(in_users_code, this);
-    auto result = py::reinterpret_steal<py::object>(
-        PyObject_Call(function.ptr(), args.ptr(), keywords.ptr()));
-    in_users_code = outer;
-    at::removeCallback(watch);
-    std::optional<py::error_already_set> error;
-    if (!result) error.emplace();
-    at::impl::PythonTorchFunctionTLS::pop_stack();
-    if (!rehearses_) run_tape();  // After an error too: eager would have made the writes before it.
-    if (error) throw *error;
-    if (!finished_.empty()) {
-      call_.read(function.ptr(), py::make_tuple(result).ptr(), nullptr, false);
-      note_later_uses();
-    }
-    return result;
-  }
-
-  py::object handle(py::handle function, py::handle args, PyObject* keywords) {
-    const auto resume = leave_users_code();
-    const auto run = [&] {
-      auto result =
-          py::reinterpret_steal<py::object>(PyObject_Call(function.ptr(), args.ptr(), keywords));
-      return result ? result : throw py::error_already_set();
-    };
-    const auto [identity, role] = role_of(function.ptr(), args.ptr());
-    asked_for_shapes |= role == Role::ShapeQuery;
-    if (role == Role::Query || role == Role::ShapeQuery) return run();
-    call_.read(identity, args.ptr(), keywords, role == Role::Pointwise);
-    if (call_.tensors.empty() && call_.is_whole) return run();
-
-    Held<Step> step =
-        role >= Role::Pointwise && may_record() ? step_for(function, args, keywords) : Held<Step>();
-    const Step* known = step.value;
-    const bool writes = known ? known->kind == Step::Kind::Write
-                              : role == Role::Writes || has_target(keywords) ||
-                                    (role >= Role::Pointwise && writes_by_name(function));
-    if (known && (!writes || may_write(*known))) return record(std::move(step), run);
-
-    if (rehearses_) PyErr_SetNone(stop.ptr()), throw py::error_already_set();
-    const bool only_reads = role != Role::Unknown && !writes && call_.is_whole;
-    only_reads && !tape_->has_writes() && !tape_->has_node() ? tape_->run_for(call_, log_)
-                                                             : run_tape();
-    note_later_uses();
-    if (writes) preserve_saved_inputs();
-    if (log_) log_.attr("append")(function);
-    return run();
-  }
-
-  const Tape& tape() const { return *tape_; }
-
-  bool asked_for_shapes = false, was_bypassed = false;
+  static void install() { static const Recorder* const only [[maybe_unused]] = new Recorder; }
 
  private:
-  // TorchScript and C++ extensions call operators without a word to the mode. torch's hook for
-  // profilers hears of them in time to run the tape.
-  static std::unique_ptr<at::ObserverContext> before_any_operator(const at::RecordFunction&) {
-    if (Recorder* self = in_users_code) {
-      const auto resume = leave_users_code();
-      self->make_way();
-    }
-    return nullptr;
-  }
+  // torch has no kernel of its own under it.
+  static constexpr c10::DispatchKey kLowKey = c10::DispatchKey::CustomRNGKeyId;
 
-  void make_way() {
-    was_bypassed = true;
-    if (tape_->is_empty()) return;
-    using TorchFunction = at::impl::PythonTorchFunctionTLS;
-    const py::gil_scoped_acquire locked;
-    const auto restore = c10::make_scope_exit([before = TorchFunction::get_disabled_state()] {
-      TorchFunction::set_disabled_state(before);
+  enum class Role {
+    Other,
+    Composite,  // It calls other operators, and touches no element itself.
+    Blind,      // It looks at no element of its arguments.
+    View,
+    Step,
+  };
+
+  struct Operator {
+    Role role = Role::Other;
+    uint64_t writes = 0;  // Bit i: argument i.
+    Reader reader = {};
+    // A kernel under this key works the keys out anew, and would drop ours.
+    c10::DispatchKeySet skipped = {};
+  };
+
+  static inline auto& operators_ = *new ska::flat_hash_map<const c10::FunctionSchema*, Operator>;
+  static inline thread_local bool is_in_operator_ = false, is_making_view_ = false;
+
+  // ---- What each of ATen's operators is
+
+  Recorder() {
+    everything_.fallback(torch::CppFunction::makeFromBoxedFunction<watch>());
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      const auto op = name.name.rfind("aten::", 0) ? std::nullopt : dispatcher.findSchema(name);
+      if (!op) continue;
+      const Operator& known = operators_[&op->schema()] = describe(*op);
+      const std::string full_name = c10::toString(name);
+      if (known.role == Role::Step)
+        recorded_.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<record>());
+      if (known.role == Role::View && name.name != "aten::detach")
+        recorded_.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<make_view>());
+    }
+    PromisedTensor::keep = keep;
+#ifndef _WIN32
+    // A child would stay inside the call for ever, as a DataLoader's workers do.
+    pthread_atfork(nullptr, nullptr, [] {
+      new (&Locked::mutex()) std::recursive_mutex;
+      c10::impl::tls_set_dispatch_key_included(kRecorderKey, false);
     });
-    TorchFunction::set_disabled_state(at::impl::ALL_DISABLED);
-    // That hook cannot end a rehearsal, so the operator is given blank memory to read.
-    rehearses_ ? std::exchange(tape_, new_tape())->abandon() : run_tape();
+#endif
   }
 
-  static std::pair<PyObject*, Role> role_of(PyObject* function, PyObject* args) {
-    static auto& known = *new std::unordered_map<PyObject*, Role>;
-    // A property's getter is a new object each time. So is its setter, which also takes a value.
-    PyObject* identity = function;
-    if (std::string_view(Py_TYPE(function)->tp_name) == "method-wrapper") {
-      if (PyTuple_GET_SIZE(args) > 1) return {function, Role::Unknown};
-      identity = py::handle(function).attr("__self__").ptr();
+  static bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+    return std::find(names.begin(), names.end(), name) != names.end();
+  }
+
+  static Operator describe(const c10::OperatorHandle& op) {
+    using Key = c10::DispatchKey;
+    const c10::FunctionSchema& schema = op.schema();
+    const std::string name = schema.name().substr(6);
+    Operator known;
+    for (size_t i = 0; i < schema.arguments().size(); ++i) {
+      const c10::Argument& argument = schema.arguments()[i];
+      // Batch norm does not own up to its writes.
+      const bool writes = argument.alias_info() ? argument.alias_info()->isWrite()
+                                                : argument.name().rfind("running_", 0) == 0;
+      known.writes |= uint64_t{writes} << i;
     }
-    auto found = known.find(identity);
-    if (found == known.end()) {
-      const Role role = Role(planner.attr("role_of")(py::handle(identity)).cast<int>());
-      found = known.emplace(Py_NewRef(identity), role).first;
+    const bool is_like = name.size() > 5 && name.substr(name.size() - 5) == "_like";
+    // `x.data = y` asks this of its two tensors, and then copies y's storage unseen.
+    if (name == "_has_compatible_shallow_copy_type") return known;
+    if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+        !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)) {
+      known.role = Role::Composite;
+    } else if (!known.writes && (is_like || name.rfind("new_", 0) == 0)) {
+      known.role = Role::Blind;
+    } else if (is_one_of(name, {"view", "_unsafe_view", "_reshape_alias", "as_strided", "alias", "detach", "t", "transpose", "permute", "select", "slice", "squeeze", "unsqueeze", "expand", "split", "split_with_sizes", "unbind", "diagonal", "unfold"})) {
+      known.role = known.writes ? Role::Other : Role::View;
+    } else if ((known.reader = reader_of(schema, name, known.writes)).read) {
+      known.role = Role::Step;
+      if (op.hasKernelForDispatchKey(Key::BackendSelect)) known.skipped = c10::DispatchKeySet(Key::BackendSelect);
     }
-    return *found;
+    return known;
   }
 
-  static bool has_target(PyObject* keywords) {
-    if (!keywords) return false;
-    PyObject *out = PyDict_GetItemString(keywords, "out"),
-             *in_place = PyDict_GetItemString(keywords, "inplace");
-    return (out && out != Py_None) || in_place == Py_True;
-  }
+  static Reader reader_of(const c10::FunctionSchema& schema, std::string name, uint64_t writes) {
+    static const std::map<std::string, bool (Reading::*)()> kOthers = {
+        {"aten::_to_copy", &Reading::cast},
+        {"aten::clone", &Reading::clone},
+        {"aten::copy_", &Reading::copy},
+        {"aten::fill_.Scalar", &Reading::fill},
+        {"aten::zero_", &Reading::fill},
+        {"aten::scalar_tensor", &Reading::scalar_tensor},
+        {"aten::cat", &Reading::cat},
+        {"aten::stack", &Reading::stack},
+        {"aten::select_backward", &Reading::select_backward},
+        {"aten::slice_backward", &Reading::slice_backward},
+    };
+    Reader reader{nullptr, nullptr, writes ? ceil_log2(writes) : -1};
+    if (const auto other = kOthers.find(c10::toString(schema.operator_name())); other != kOthers.end())
+      return reader.read = other->second, reader;
 
-  static bool writes_by_name(py::handle function) {
-    return planner.attr("writes")(function).cast<bool>();
-  }
-
-  // Not inside an autograd.Function, a checkpoint or a transform that the function has entered.
-  bool may_record() const {
-    for (size_t i = 0; call_.is_whole && i < call_.tensors.size(); ++i) {
-      if (call_.tensor(i).device() != call_.tensor(0).device()) return false;
+    if (name.back() == '_') name.pop_back();
+    const auto row = std::find_if(std::begin(kRows), std::end(kRows), [&](auto& x) { return x.name == name; });
+    if (row == std::end(kRows)) return {};
+    for (size_t i = 0; i < schema.arguments().size(); ++i) {
+      const c10::Argument& argument = schema.arguments()[i];
+      if (is_one_of(argument.name(), {"mask", "condition"})) reader.masks |= 1 << i;
+      if (!row->choose && !is_one_of(argument.type()->str(), {"Tensor", "Scalar"})) return {};
     }
-    return call_.is_whole && !is_observed() &&
-           forward_mode_ == c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
-           hook_depth_ == at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+    return reader.read = &Reading::pointwise, reader.row = row, reader;
   }
 
-  // None if torch is to run the call. So it is if the call is wrong, and the error is then torch's.
-  Held<Step> step_for(py::handle function, py::handle args, PyObject* keywords) {
-    py::object trial;  // Once there is one, an error is add2's own, and must not be hidden.
-    try {
-      return known_steps.find(call_.words, [&] {
-        trial = planner.attr("try_out")(
-            function, args, keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict(),
-            !call_.numbers.empty());
-        return trial.is_none() ? trial : planner.attr("learn")(trial);
-      });
-    } catch (const py::error_already_set& error) {
-      if (trial || rehearses_ || !error.matches(PyExc_Exception)) throw;
-      return {};
+  // Another library's operator may write whatever it is given.
+  static const Operator& operator_of(const c10::OperatorHandle& op) {
+    static const Operator kForeign{Role::Other, ~uint64_t{0}};
+    const auto found = operators_.find(&op.schema());
+    return found == operators_.end() ? kForeign : found->second;
+  }
+
+  // ---- The kernels
+
+  static Arguments arguments_of(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+    return torch::jit::last(stack, op.schema().arguments().size());
+  }
+
+  template <class Body>
+  static void for_each_tensor(const c10::IValue& argument, const Body& body) {
+    for (const c10::IValue& item : argument.isList() ? argument.toListRef() : Arguments(argument)) {
+      if (item.isTensor() && item.toTensor().defined()) body(item.toTensor());
     }
   }
 
-  bool may_write(const Step& step) const {
-    const Tensor& target = call_.tensor(step.target);
-    if (may_overlap_itself(target) || (target.is_inference() && !c10::InferenceMode::is_enabled()))
-      return false;
-    for (size_t i = 0; i < call_.tensors.size(); ++i) {
-      const Tensor& operand = call_.tensor(i);
-      if (needs_grad(operand) || (operand.is_alias_of(target) && may_clobber(target, operand)))
-        return false;
-    }
-    return !tape_->has_node() && finished_.empty();
+  // If not, the call is spared the way down.
+  static bool concerns_autograd(Arguments arguments) {
+    bool concerns = false;
+    for (const c10::IValue& argument : arguments)
+      for_each_tensor(argument, [&](const Tensor& x) { concerns |= needs_grad(x) || has_tangent(x); });
+    return concerns;
   }
 
-  template <class Run>
-  py::object record(Held<Step> step, const Run& run) {
-    const Step& known = *step.value;
-    // A backward pass reads the tape's inputs, so a tape that has a node has no writes.
-    const bool ends_tape = tape_->length() >= kMaxSteps ||
-                           tape_->device() != call_.tensor(0).device() ||
-                           (known.requires_grad && tape_->has_writes());
-    if (ends_tape && !tape_->is_empty()) {
-      if (rehearses_) PyErr_SetNone(stop.ptr()), throw py::error_already_set();
-      run_tape();
+  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    using Key = c10::DispatchKey;
+    constexpr c10::DispatchKeySet kAutocast({Key::AutocastCPU, Key::AutocastCUDA});
+    constexpr c10::DispatchKeySet kOrdinary = kPlainKeys | c10::DispatchKeySet(Key::BackendSelect);
+    const auto inside = scoped(is_in_operator_, true);
+    keys = keys - c10::DispatchKeySet(kRecorderKey);
+    const Operator& known = operator_of(op);
+    const c10::DispatchKeySet with_low_key = (keys - known.skipped).add(kLowKey);
+
+    if ((keys | kOrdinary) != kOrdinary) {
+      // A wrapper's inner tensors cannot be seen from here.
+      if (!Tape::is_idle()) Locked(), Tape::get().keep_all();
+    } else if (known.role == Role::Composite || keys.has_any(kAutocast)) {
+      return op.redispatchBoxed(keys, stack);
+    } else if (known.role == Role::View) {
+      const Tensor& self = arguments_of(op, *stack)[0].toTensor();
+      if (PromisedTensor::of(self) && op.hasKernelForDispatchKey(kLowKey)) keys = with_low_key;
+    } else if (known.role == Role::Step) {
+      if (concerns_autograd(arguments_of(op, *stack))) return op.redispatchBoxed(with_low_key, stack);
+      const Watching paused(false);
+      if (!record_or_make_way(op, known, *stack)) return op.redispatchBoxed(keys, stack);
+      if (known.writes && keys.has(Key::ADInplaceOrView)) bump_version(stack->back().toTensor());
+      return;
+    } else if (known.role == Role::Other) {
+      make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
     }
-    note_later_uses();
-    if (known.kind == Step::Kind::View) {
-      asked_for_shapes = true;
-      py::object views = run();
-      tape_->record(std::move(step), call_);
-      for (const py::handle view :
-           PyTuple_Check(views.ptr()) ? py::tuple(views) : py::tuple(py::make_tuple(views))) {
-        tape_->add_view(THPVariable_Unpack(view.ptr()));
+    const Watching paused(false);
+    op.redispatchBoxed(keys, stack);
+  }
+
+  static void make_way(const c10::OperatorHandle& op, const Operator& known, const torch::jit::Stack& stack,
+                       Log::Left::Reason reason) {
+    Tape::check_may_run();
+    if (!Tape::is_idle()) {
+      TensorRefs read, written;
+      const Arguments arguments = arguments_of(op, stack);
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        for_each_tensor(arguments[i], [&](const Tensor& tensor) {
+          read.push_back(&tensor);
+          if (known.writes >> std::min<size_t>(i, 63) & 1) written.push_back(&tensor);
+        });
       }
-      return views;
+      const Locked locked;
+      Tape::get().make_way(read, written);
     }
-    tape_->record(std::move(step), call_);
-    if (known.kind == Step::Kind::New)
-      return py::reinterpret_steal<py::object>(THPVariable_Wrap(tape_->add_promise(known)));
-    if (!rehearses_) bump_version(call_.tensor(known.target));
-    return py::reinterpret_borrow<py::object>(known.returns_target ? call_.tensors[known.target]
-                                                                   : Py_None);
+    if (log && Call::here()) log->left.push_back({Trial::name_of(op), reason});
   }
 
-  std::unique_ptr<Tape> new_tape() const { return std::make_unique<Tape>(planner, hook_depth_); }
-
-  void run_tape() {
-    if (tape_->is_empty()) return;
-    const std::unique_ptr<Tape> full = std::exchange(tape_, new_tape());
-    if (Tape::Finished finished = full->finish(log_); finished.node)
-      finished_.push_back(std::move(finished));
+  static void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const Watching paused(false);
+    const Operator& known = operator_of(op);
+    if (!record_or_make_way(op, known, *stack)) op.redispatchBoxed(keys.remove(kLowKey) | known.skipped, stack);
   }
 
-  // By the call at hand, which may itself have ended the last tape.
-  void note_later_uses() const {
-    for (const auto& [node, reused] : finished_) {
-      bool& apart = static_cast<FusedBackward&>(*node).keeps_uses_apart;
-      apart |= was_bypassed;  // There is no telling what such an operator used.
-      for (size_t i = 0; i < call_.tensors.size(); ++i) {
-        const auto is_same = [&](const Tensor& input) { return input.is_same(call_.tensor(i)); };
-        apart |= std::any_of(reused.begin(), reused.end(), is_same);
-      }
+  static bool record_or_make_way(const c10::OperatorHandle& op, const Operator& known, torch::jit::Stack& stack) {
+    const Arguments arguments = arguments_of(op, stack);
+    Tensor result = put_on_tape(op, known.reader, arguments);
+    if (!result.defined()) return make_way(op, known, stack, Log::Left::Reason::NotExact), false;
+    torch::jit::drop(stack, arguments.size());
+    stack.emplace_back(std::move(result));
+    return true;
+  }
+
+  static Tensor put_on_tape(const c10::OperatorHandle& op, const Reader& reader, Arguments arguments) {
+    const Locked locked;
+    Call* const call = Call::here();
+    if (!call && !BackwardPass::is_in_fused_node()) return {};
+    const bool is_strict = call && call->kind == Call::Kind::Rows;
+    Reading reading(reader, arguments, is_strict);
+    if (is_strict) call->is_refused = true;
+    std::unique_ptr<Step> step = reading.step();
+    if (is_strict) call->is_refused = false;
+    if (!step) return {};
+
+    step->caller = call;
+    Invocation& invocation = step->invocation.emplace(Invocation{op, {}, reader.target});
+    invocation.arguments.reserve(arguments.size());
+    for (const c10::IValue& argument : arguments) {
+      const bool is_operand = argument.isTensor() && !is_number(argument.toTensor());
+      invocation.arguments.push_back(is_operand                ? c10::IValue()
+                                     : argument.isTensorList() ? c10::List<Tensor>()
+                                                               : argument);
     }
+    return Tape::get().record(reading, std::move(step));
   }
 
-  void preserve_saved_inputs() const {
-    for (const Tape::Finished& finished : finished_) {
-      for (size_t i = 0; i < call_.tensors.size(); ++i) {
-        if (is_plain(call_.tensor(i)))
-          static_cast<FusedBackward&>(*finished.node).preserve(call_.tensor(i));
-      }
-    }
+  // torch makes the view. It is then given the kind of its base, so that it can compute itself too.
+  static void make_view(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const Locked locked;
+    const Tensor self = arguments_of(op, *stack)[0].toTensor();
+    const auto making = scoped(is_making_view_, true);
+    op.redispatchBoxed(keys.remove(kLowKey), stack);
+    const PromisedTensor* const base = PromisedTensor::of(self);
+    if (!base) return;
+    const auto promised = [&](const Tensor& view) {
+      const c10::TensorImpl& made = *view.unsafeGetTensorImpl();
+      return Tensor(base->like(made, made.version_counter(), made.allow_tensor_metadata_change()));
+    };
+    c10::IValue& result = stack->back();
+    if (result.isTensor()) return result = promised(result.toTensor()), void();
+    const c10::List<Tensor> views = result.toTensorList();
+    for (size_t i = 0; i < views.size(); ++i) views.set(i, promised(views[i]));
   }
 
-  py::handle log_;
-  bool rehearses_;
-  bool forward_mode_ = c10::AutogradState::get_tls_state().get_fw_grad_mode();
-  size_t hook_depth_ = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
-  Signature call_;
-  std::unique_ptr<Tape> tape_ = new_tape();
-  std::vector<Tape::Finished> finished_;
+  // ---- A promise whose memory is asked for
+
+  static void keep(const PromisedTensor& tensor) {
+    if (is_making_view_) return;
+    const Locked locked;
+    if (!is_asked_by_engine(tensor)) Tape::get().keep(tensor);
+  }
+
+  // Before the engine adds two gradients, it looks whether their storage is shared. Between the
+  // operators of one of torch's own nodes, with no hook, nothing else can be asking.
+  static bool is_asked_by_engine(const PromisedTensor& tensor) {
+    if (is_in_operator_ || !is_watching() || !tensor.is_waiting()) return false;
+    const auto node = torch::autograd::get_current_node();
+    return node && !tensor.promise()->node->step->caller && !tensor.pyobj_slot()->load_pyobj() &&
+           c10::isFloatingType(tensor.dtype().toScalarType()) &&
+           dynamic_cast<torch::autograd::TraceableFunction*>(node.get()) && node->pre_hooks().empty() &&
+           node->post_hooks().empty() && node->tensor_pre_hooks().empty();
+  }
+
+  torch::Library everything_{torch::Library::IMPL, "_", kRecorderKey, __FILE__, __LINE__};
+  torch::Library recorded_{torch::Library::IMPL, "aten", kLowKey, __FILE__, __LINE__};
 };
 
 }  // namespace add2::fuse

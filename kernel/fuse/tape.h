@@ -1,274 +1,392 @@
-// The calls that have been recorded and not yet run. Their results are ordinary tensors whose
-// storage is only promised, so views of them, and questions about them, need nothing from us.
+// The calls that have been recorded and not yet run, and the rules for when they are.
 #pragma once
 
-#include <ATen/SavedTensorHooks.h>
-
-#include <c10/util/ScopeExit.h>
-
-#include "node.h"
-#include "signature.h"
+#include "executor.h"
+#include "reading.h"
 
 namespace add2::fuse {
 
-// What a call with some Signature does. add2/_fuse/steps.py finds out, once.
-struct Step {
-  enum class Kind { View, New, Write };
+using TensorRefs = c10::SmallVector<const Tensor*, 8>;
 
-  Kind kind;
-  int64_t id;
-  py::object details;
-  // Of a new tensor.
-  at::ScalarType dtype;
-  std::vector<int64_t> sizes, strides;
-  bool requires_grad;
-  // Of a write: which tensor, and whether the call returns it.
-  size_t target;
-  bool returns_target;
-};
-
-// How to run a tape. add2/_fuse/tape.py works it out, once.
-struct Schedule {
-  py::object details;  // Its run() is used unless `launches` are all that there is to do.
-  std::optional<std::vector<const Launch*>> launches;
-  std::vector<int> uses, saved;  // Values, for the autograd node.
-};
-
-// Never destroyed: they hold Python objects.
-inline auto& known_steps = *new Memo<Step>;
-inline auto& known_schedules = *new Memo<Schedule>;
-
+// There is one for all threads, since a tensor may pass between them. Each function needs a Locked.
 class Tape {
  public:
-  // `planner` is add2._fuse. `hook_depth` is how many saved-tensor hooks the function was called
-  // under.
-  Tape(py::handle planner, size_t hook_depth) : planner_(planner), hook_depth_(hook_depth) {}
-
-  bool is_empty() const { return steps_.empty(); }
-  bool has_writes() const { return has_writes_; }
-  bool has_node() const { return node_ != nullptr; }
-  size_t length() const { return steps_.size(); }
-  at::Device device() const { return device_; }
-  const std::vector<Number>& numbers() const { return numbers_; }
-
-  void record(Held<Step> step, const Signature& call) {
-    if (is_empty()) make_room();
-    device_ = call.tensor(0).device();
-    c10::SmallVector<int64_t, 8> operands;
-    for (size_t i = 0; i < call.tensors.size(); ++i) operands.push_back(value_of(call.tensor(i)));
-    const Step& known = *step.value;
-    trace_.push_back(known.id);
-    trace_.insert(trace_.end(), operands.begin(), operands.end());
-    numbers_.insert(numbers_.end(), call.numbers.begin(), call.numbers.end());
-    has_writes_ |= known.kind == Step::Kind::Write;
-    steps_.push_back(std::move(step.object));
+  static Tape& get() {
+    static Tape& only = *new Tape;  // Never destroyed: it holds Python objects.
+    return only;
   }
 
-  // The results of the step that was recorded last.
-  void add_view(const Tensor& view) {
-    values_.push_back({Weak(view.getIntrusivePtr()), memory_of(view), {}, /*is_view=*/true});
-  }
+  // It can be asked without the lock.
+  static bool is_idle() { return Node::alive.load(std::memory_order_relaxed) == 0; }
 
-  Tensor add_promise(const Step& step) {
-    const size_t bytes = c10::multiply_integers(step.sizes) * c10::elementSize(step.dtype);
-    const Memory& memory =
-        workspace_.memories.emplace_back(Memory{promised_storage(bytes, device_)});
-    Tensor promise = tensor_on(memory.storage, step.dtype, step.sizes, step.strides);
-    is_promised_.push_back(true);
-    values_.push_back({Weak(promise.getIntrusivePtr()), int(is_promised_.size()) - 1});
-    if (step.requires_grad) {
-      if (!node_) node_ = FusedBackward::make();
-      torch::autograd::set_history(promise, node_);
+  // See batches.h.
+  static inline thread_local bool is_rehearsing = false;
+  static void check_may_run() { TORCH_CHECK(!is_rehearsing, "add2.fuse: a rehearsal runs nothing"); }
+
+  Executor executor;
+
+  // Returns what the call returns; or nothing if it must be made at once after all.
+  Tensor record(const Reading& call, std::unique_ptr<Step> step) {
+    if (!prepare(call, *step)) return {};
+    const NodePointer node = std::make_shared<Node>();
+    node->order = ++recorded_;
+    for (const auto& [argument, tensor] : call.operands) {
+      const Operand& operand = step->operands.emplace_back(read(*tensor, argument));
+      add_weakly(operand.node->readers, node);
+      if (const Step* before = operand.node->step.get()) {
+        step->depth = std::max(step->depth, before->depth + 1);
+        step->follows_write |= before->follows_write;
+      }
     }
-    return promise;
+    if (log) log->eager_bytes += step->eager_bytes(), step->line = log->line();
+    node->step = std::move(step);
+    return call.target ? (overwrite(*call.target, node), *call.target) : promise(node);
   }
 
-  // -1 if it is none of ours.
-  int memory_of(const Tensor& tensor) const {
-    if (!is_plain(tensor)) return -1;
-    const auto& all = workspace_.memories;
-    const auto found = std::find_if(all.begin(), all.end(), [&](auto& memory) {
-      return memory.storage.unsafeGetStorageImpl() == tensor.storage().unsafeGetStorageImpl();
+  // Torch is about to read the first tensors, and to overwrite the others.
+  void make_way(const TensorRefs& read, const TensorRefs& written) {
+    Nodes wanted;
+    for (const Tensor* tensor : read) {
+      if (const auto* promised = PromisedTensor::of(*tensor)) wanted.push_back(due(*promised));
+    }
+    for (const Tensor* tensor : written) {
+      if (const auto* promised = PromisedTensor::of(*tensor)) {
+        add_readers(*promised->promise()->node, wanted);
+      } else if (const c10::Storage& storage = storage_of(*tensor)) {
+        add_readers(storage, wanted);
+      }
+    }
+    run(std::move(wanted));
+    if (!waiting_.empty()) run(review());
+  }
+
+  void keep(const PromisedTensor& promised) {
+    if (promised.is_waiting()) run({due(promised)});
+  }
+
+  // Something is about to happen of which there is no telling what it touches.
+  void keep_all() {
+    keep_where([](Promise&) { return true; });
+  }
+
+  // A call is over. If it has made a graph, what only autograd holds may be left for the backward
+  // pass to compute again. Needs the GIL.
+  void finish(const void* caller, bool has_made_graph) {
+    keep_where([&](Promise& promise) {
+      if (promise.node->step->caller != caller) return false;
+      promise.is_saved = has_made_graph && !is_held_by_python(promise) && can_outlive_call(promise.node);
+      return !promise.is_saved;
     });
-    return found == all.end() ? -1 : found - all.begin();
   }
 
-  // The promises that somebody still holds.
-  Words alive() const {
-    Words memories;
-    for (size_t i = 0; i < is_promised_.size(); ++i) {
-      if (is_promised_[i] && workspace_.memories[i].storage.use_count() > 1) memories.push_back(i);
+  // Those that no later one replaces.
+  Nodes last_writes() const {
+    Nodes last;
+    for (const NodePointer& write : writes_) {
+      const auto& pending = write->step->target->node->writes;
+      if (std::count(pending.begin(), pending.end(), write.get())) last.push_back(write);
     }
-    return memories;
+    return last;
   }
 
-  // `views` are the values, besides promises, that are outputs of the node.
-  Held<Schedule> schedule(const Words& wanted, const Words& views = {}) const {
-    const bool is_tangled = has_writes_ && storages_overlap();
-    Words key;
-    key.reserve(trace_.size() + 1 + wanted.size() + views.size());
-    key = trace_;
-    key.push_back(is_tangled ? -3 : -2);
-    key.insert(key.end(), wanted.begin(), wanted.end());
-    for (const int64_t value : views) key.push_back(-4 - value);
-    return known_schedules.find(
-        key, [&] { return planner_.attr("schedule")(trace_, steps_, wanted, views, is_tangled); });
-  }
-
-  // Computes these tensors alone. Steps that read them will compute them again, which costs less
-  // than keeping every other promise in memory. The tape has no writes and no node.
-  void run_for(const Signature& call, py::handle log) {
-    Words wanted;
-    for (size_t i = 0; i < call.tensors.size(); ++i) {
-      const int memory = memory_of(call.tensor(i));
-      if (memory >= 0 && is_promised_[memory] && !std::count(wanted.begin(), wanted.end(), memory))
-        wanted.push_back(memory);
-    }
-    if (wanted.empty()) return;
-    run(schedule(wanted), wanted, log);
-    for (const int64_t memory : wanted)
-      workspace_.memories[memory] = {}, is_promised_[memory] = false;
-    for (Value& value : values_) {
-      if (!workspace_.memories[value.memory].storage) value.tensor.reset();
-    }
-  }
-
-  // Gives the promises that are still held zeros, and writes nothing else.
-  void abandon() const {
-    for (const int64_t memory : alive()) {
-      const c10::Storage& storage = workspace_.memories[memory].storage;
-      fulfil(storage);
-      tensor_on(storage, at::kByte, {int64_t(storage.nbytes())}, {1}).zero_();
-    }
-  }
-
-  // A node that has been finished, and the inputs that it uses more than once.
-  struct Finished {
-    FusedBackward::Pointer node;
-    Tensors reused;
-  };
-
-  // Keeps every promise that is still held, and makes every write.
-  Finished finish(py::handle log) {
-    const Words wanted = alive();
-    if (wanted.empty() && !has_writes_) return {};
-    const Held<Schedule> planned = schedule(wanted, node_ ? adopt_views() : Words());
-    run(planned, wanted, log);
-    if (!node_) return {};
-
-    const Schedule& known = *planned.value;
-    Finished finished{node_};
-    Tensors uses, saved;
-    for (const int value : known.uses) {
-      uses.push_back(values_[value].outside);
-      if (std::count(known.uses.begin(), known.uses.end(), value) > 1)
-        finished.reused.push_back(uses.back());
-    }
-    for (const int value : known.saved) saved.push_back(values_[value].outside);
-    // The recorded calls were made outside any hooks that the function has pushed since.
-    std::vector<std::pair<c10::SafePyObject, c10::SafePyObject>> hooks;
-    while (at::SavedTensorDefaultHooks::get_tls_state().stack.size() > hook_depth_)
-      hooks.push_back(at::SavedTensorDefaultHooks::pop_hooks());
-    const auto restore = c10::make_scope_exit([&] {
-      for (; !hooks.empty(); hooks.pop_back())
-        at::SavedTensorDefaultHooks::push_hooks(std::move(hooks.back().first),
-                                                std::move(hooks.back().second));
-    });
-    static_cast<FusedBackward&>(*node_).finish(known.details.attr("gradients"), uses, saved,
-                                               numbers_);
-    return finished;
+  // They are never made.
+  void drop_writes(const void* caller) {
+    Nodes orphans;
+    const auto drop = [&](const NodePointer& write) {
+      if (write->step->caller != caller) return false;
+      auto& pending = write->step->target->node->writes;
+      pending.erase(std::remove(pending.begin(), pending.end(), write.get()), pending.end());
+      add_readers(*write, orphans);
+      return true;
+    };
+    writes_.erase(std::remove_if(writes_.begin(), writes_.end(), drop), writes_.end());
+    for (const NodePointer& orphan : orphans) orphan->step->fail("it follows a write that was never made");
   }
 
  private:
-  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  // Past this many steps in a row a kernel is split, so that compiling takes time in proportion.
+  static constexpr int kMaxDepth = 64;
+  static constexpr size_t kMaxWaiting = 32;
 
-  struct Value {
-    Weak tensor;
-    int memory;
-    Tensor outside = {};  // If no step made it.
-    bool is_view = false;
+  static const c10::Storage& storage_of(const Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->unsafe_storage();
+  }
+
+  // ---- Recording
+
+  // Computes whatever the step could not simply follow.
+  bool prepare(const Reading& call, const Step& step) {
+    Nodes wanted;
+    bool needs_writes = false;
+    for (const auto& [argument, tensor] : call.operands) {
+      if (const auto* promised = PromisedTensor::of(*tensor)) {
+        const NodePointer node = due(*promised);
+        if (node->step->depth >= kMaxDepth || node->step->stream != step.stream) wanted.push_back(node);
+      } else if (!writes_.empty()) {
+        needs_writes |= !can_follow(*tensor, step.stream, /*replaces=*/false);
+      }
+    }
+    if (const auto* promised = call.target ? PromisedTensor::of(*call.target) : nullptr) {
+      const Promise& promise = *promised->promise();
+      if (step.result.bytes() != int64_t(promise.storage.nbytes()) || promise.is_saved)
+        wanted.push_back(due(*promised));
+    }
+    if (needs_writes || !wanted.empty()) run(std::move(wanted));
+    if (!call.target || PromisedTensor::of(*call.target)) return true;
+
+    if (!executor.memories.aliases_of(storage_of(*call.target)).empty()) return false;
+    // Its version is about to change, so whatever has outlived its call cannot wait any longer.
+    Nodes saved;
+    if (has_saved_) add_readers(storage_of(*call.target), saved);
+    const auto is_saved = [](const NodePointer& node) {
+      const auto promise = node->promise.lock();
+      return promise && promise->is_saved;
+    };
+    if (std::any_of(saved.begin(), saved.end(), is_saved) ||
+        !can_follow(*call.target, step.stream, /*replaces=*/true)) {
+      run(std::move(saved));
+    }
+    return true;
+  }
+
+  // Whether a view either lies apart from each write that has not been made, or can stand for it.
+  bool can_follow(const Tensor& tensor, c10::Stream stream, bool replaces) const {
+    for (const NodePointer& alias : executor.memories.aliases_of(storage_of(tensor))) {
+      if (!alias->writes.empty()) return false;
+    }
+    const NodePointer memory = executor.memories.find(storage_of(tensor));
+    if (!memory || memory->writes.empty()) return true;
+    const Layout view = Layout::of(tensor);
+    return std::all_of(memory->writes.begin(), memory->writes.end(), [&](const Node* write) {
+      const Layout& target = write->step->target->layout;
+      if (write->step->stream != stream || write->step->depth >= kMaxDepth) return false;
+      if (target.is_same(view) || !target.may_overlap(view)) return true;
+      return !replaces && target.is_dense() && target.dtype == view.dtype &&
+             target.begin() <= view.begin() && view.end() <= target.end();
+    });
+  }
+
+  Operand read(const Tensor& tensor, int argument) {
+    Operand operand{{nullptr, Layout::of(tensor)}, argument};
+    operand.counter = tensor.unsafeGetTensorImpl()->version_counter();
+    if (operand.counter.enabled()) operand.version = operand.counter.current_version();
+    const auto* promised = PromisedTensor::of(tensor);
+    operand.node = promised ? promised->promise()->node : executor.memories.node_of(storage_of(tensor));
+    for (Node* write : operand.node->writes) {
+      const Layout& target = write->step->target->layout;
+      if (!target.may_overlap(operand.layout)) continue;
+      operand.layout.offset -= target.offset;
+      if (!target.is_dense()) operand.layout = write->step->result;
+      operand.node = write->shared_from_this();
+      break;
+    }
+    return operand;
+  }
+
+  Tensor promise(const NodePointer& node) {
+    const Step& step = *node->step;
+    const auto made = std::make_shared<Promise>();
+    made->node = node;
+    made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
+    node->promise = made;
+    add_weakly(waiting_, made);
+    return PromisedTensor::make(made, step.result);
+  }
+
+  void overwrite(const Tensor& target, const NodePointer& node) {
+    if (const auto* promised = PromisedTensor::of(target)) {
+      Promise& promise = *promised->promise();
+      node->promise = std::exchange(promise.node->promise, {});
+      promise.node = node;
+      return add_weakly(waiting_, promised->promise());
+    }
+    const View& view = node->step->target.emplace(
+        View{executor.memories.node_of(storage_of(target)), Layout::of(target)});
+    node->step->follows_write = true;
+    auto& pending = view.node->writes;
+    const auto is_replaced = [&](Node* write) { return write->step->target->layout.is_same(view.layout); };
+    pending.erase(std::remove_if(pending.begin(), pending.end(), is_replaced), pending.end());
+    pending.push_back(node.get());
+    writes_.push_back(node);
+  }
+
+  // ---- Running
+
+  // Why a promise can no longer be kept; null if it can.
+  static const char* failure_of(const Promise& promise) {
+    if (!promise.is_saved && !Step::any_has_failed) return nullptr;
+    for (const NodePointer& node : steps_behind(promise.node)) {
+      if (node->step->failure) return node->step->failure;
+      for (const Operand& operand : node->step->operands) {
+        if (!promise.is_saved || operand.node->step || operand.node->is_temporary || !operand.counter.enabled()) continue;
+        if (operand.counter.current_version() != operand.version) {
+          return "one of the variables needed for gradient computation has been modified by an "
+                 "inplace operation since the fused call. Overwrite a clone of it instead";
+        }
+      }
+    }
+    return nullptr;
+  }
+
+  // The node of a tensor whose values are asked for.
+  static NodePointer due(const PromisedTensor& tensor) {
+    const Promise& promise = *tensor.promise();
+    const char* const failure = failure_of(promise);
+    TORCH_CHECK(!failure, "add2.fuse cannot compute this tensor: ", failure);
+    return promise.node;
+  }
+
+  // The promises that would see a change to a node's memory.
+  static void add_readers(Node& changed, Nodes& found) {
+    Nodes pending{changed.shared_from_this()}, promised;
+    const Search search;
+    while (!pending.empty()) {
+      const NodePointer node = pending.pop_back_val();
+      for (const auto& weak : node->readers) {
+        const NodePointer reader = weak.lock();
+        if (!reader || !reader->step || !search.meets_first(*reader)) continue;
+        (reader->promise.expired() ? pending : promised).push_back(reader);
+      }
+    }
+    for (const NodePointer& node : promised) {
+      const auto promise = node->promise.lock();
+      if (promise && !failure_of(*promise)) found.push_back(node);
+    }
+  }
+
+  void add_readers(const c10::Storage& storage, Nodes& found) const {
+    if (const NodePointer memory = executor.memories.find(storage)) add_readers(*memory, found);
+    for (const NodePointer& alias : executor.memories.aliases_of(storage)) add_readers(*alias, found);
+  }
+
+  // Computes these, and makes every write.
+  void run(Nodes roots) {
+    if (roots.empty() && writes_.empty()) return;
+    check_may_run();
+    const Nodes last = last_writes(), writes = std::exchange(writes_, {});
+    const auto forget_writes = c10::make_scope_exit([&] {
+      for (const NodePointer& write : last) write->step->target->node->writes.clear();
+    });
+    for (const NodePointer& write : writes) add_readers(*write, roots);
+    for (const NodePointer& write : last) {
+      Node& memory = *write->step->target->node;
+      if (memory.writes[0] == write.get()) add_readers(memory, roots);
+      roots.push_back(write);
+    }
+    add_worth_storing(roots);
+    const BelowEverything below;
+    executor.compute(std::move(roots));
+    executor.workshop.tend();
+  }
+
+  template <class Predicate>
+  void keep_where(const Predicate& is_due) {
+    Nodes roots;
+    const auto others_remain = c10::make_scope_exit([&] {
+      const auto is_over = [](const auto& weak) {
+        const auto promise = weak.lock();
+        return !promise || promise->is_kept || promise->is_saved || failure_of(*promise);
+      };
+      for (auto* list : {&waiting_, &resting_})
+        list->erase(std::remove_if(list->begin(), list->end(), is_over), list->end());
+    });
+    for (auto* list : {&waiting_, &resting_}) {
+      for (const auto& weak : *list) {
+        const auto promise = weak.lock();
+        if (!promise || promise->is_kept || promise->is_saved) continue;
+        if (!failure_of(*promise) && is_due(*promise)) roots.push_back(promise->node);
+        has_saved_ |= promise->is_saved;
+      }
+    }
+    run(std::move(roots));
+  }
+
+  // ---- Storing a result, or computing it again
+
+  enum class Fate {
+    Store,
+    Wait,  // For now, since others hold its inputs anyway.
+    Rest,  // For as long as it takes: its inputs are no larger than it is.
   };
 
-  // Growing step by step is a good part of what a short function costs.
-  void make_room() {
-    constexpr size_t kSteps = 12;
-    trace_.reserve(4 * kSteps), steps_.reserve(kSteps), values_.reserve(kSteps);
-    workspace_.memories.reserve(kSteps);
+  // `stored` are about to be computed. With `is_at_hand`, this one will be on the way to them.
+  static Fate fate_of(const NodePointer& promised, const Nodes& stored, bool is_at_hand) {
+    int64_t read = 0, held = 0, kept_alive = 0;
+    for_each_input(promised, stored, [&](const Operand& input) {
+      const Node& node = *input.node;
+      const int64_t bytes = node.step ? node.step->result.bytes() : node.storage.nbytes();
+      read += input.layout.bytes(), held += bytes;
+      if (!node.step && is_held_once(node.storage)) kept_alive += bytes;
+    });
+    const int64_t own = promised->step->result.bytes(), allowed = own + own / 8;
+    if (read <= allowed && held <= 4 * own) return Fate::Rest;
+    return is_at_hand || kept_alive > allowed ? Fate::Store : Fate::Wait;
   }
 
-  int64_t value_of(const Tensor& tensor) {
-    for (size_t i = 0; i < values_.size(); ++i) {
-      if (values_[i].tensor._unsafe_get_target() == tensor.unsafeGetTensorImpl()) return i;
+  // Its Python object, if it ever had one, lives as long as it does, and counts as a holder.
+  static bool is_held_once(const c10::Storage& storage) {
+    return storage.use_count() == 1u + bool(storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj());
+  }
+
+  // Each memory that a node is computed from, once.
+  template <class Body>
+  static void for_each_input(const NodePointer& root, const Nodes& stored, const Body& body) {
+    const Search search;
+    c10::SmallVector<const Node*, 16> pending{root.get()};
+    while (!pending.empty()) {
+      for (const Operand& operand : pending.pop_back_val()->step->operands) {
+        if (!search.meets_first(*operand.node)) continue;
+        const bool is_input = !operand.node->step || std::count(stored.begin(), stored.end(), operand.node);
+        is_input ? body(operand) : pending.push_back(operand.node.get());
+      }
     }
-    int memory = memory_of(tensor);
-    if (memory < 0) {
-      memory = is_promised_.size();
-      workspace_.memories.push_back(Memory::around(tensor));
-      is_promised_.push_back(false);
+  }
+
+  void add_worth_storing(Nodes& roots) {
+    for (const NodePointer& node : steps_behind(roots)) {
+      if (node->promise.expired() || std::count(roots.begin(), roots.end(), node)) continue;
+      if (fate_of(node, roots, /*is_at_hand=*/true) == Fate::Store) roots.push_back(node);
     }
-    trace_.insert(trace_.end(), {-1, memory, workspace_.memories[memory].offset_of(tensor)});
-    values_.push_back({Weak(tensor.getIntrusivePtr()), memory, tensor});
-    return values_.size() - 1;
   }
 
-  // A view that is still held will get gradients from elsewhere. By way of our node they meet the
-  // tape's own in eager's order.
-  Words adopt_views() const {
-    Words adopted;
-    for (size_t i = 0; i < values_.size(); ++i) {
-      auto held = values_[i].tensor.lock();
-      if (!values_[i].is_view || !held) continue;
-      const Tensor view(std::move(held));
-      // A call such as `x.to(x.dtype)` returns a tensor that we know already.
-      const auto is_it = [&](const Value& earlier) {
-        return earlier.tensor._unsafe_get_target() == view.unsafeGetTensorImpl();
-      };
-      if (!view.requires_grad() || !view.grad_fn() ||
-          std::any_of(values_.begin(), values_.begin() + i, is_it))
-        continue;
-      torch::autograd::set_history(view, node_);
-      adopted.push_back(i);
+  // The waiting promises that cost more memory than they spare.
+  Nodes review() {
+    Nodes costly;
+    size_t remaining = waiting_.size();
+    const auto stops_waiting = [&](const std::weak_ptr<Promise>& weak) {
+      const auto promise = weak.lock();
+      const bool is_crowded = remaining-- > kMaxWaiting;
+      if (!promise || promise->is_kept || failure_of(*promise)) return true;
+      const Fate fate = fate_of(promise->node, costly, is_crowded);
+      if (fate == Fate::Store) costly.push_back(promise->node);
+      if (fate != Fate::Wait) add_weakly(resting_, promise);
+      return fate != Fate::Wait;
+    };
+    waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), stops_waiting), waiting_.end());
+    return costly;
+  }
+
+  // A later write to an input could only be reported. So it must be noticeable, and the input must
+  // not be a result of the call, which the caller has every right to overwrite.
+  bool can_outlive_call(const NodePointer& node) const {
+    Nodes results;
+    for (const NodePointer& step : steps_behind(node)) {
+      const auto promise = step->promise.lock();
+      if (step->step->follows_write || (promise && is_held_by_python(*promise))) return false;
+      if (promise && step != node && fate_of(step, results, true) == Fate::Store) results.push_back(step);
     }
-    return adopted;
+    bool can = fate_of(node, results, true) == Fate::Rest;
+    for_each_input(node, results, [&](const Operand& input) {
+      const auto promise = input.node->promise.lock();
+      can &= input.counter.enabled() && input.node->writes.empty() && !(promise && is_held_by_python(*promise));
+    });
+    return can;
   }
 
-  // As two tensors that were made from one array do.
-  bool storages_overlap() const {
-    std::vector<std::pair<uintptr_t, size_t>> spans;
-    for (const Memory& memory : workspace_.memories) {
-      if (memory.storage && memory.storage.data())
-        spans.emplace_back(reinterpret_cast<uintptr_t>(memory.storage.data()),
-                           memory.storage.nbytes());
-    }
-    std::sort(spans.begin(), spans.end());
-    return std::adjacent_find(spans.begin(), spans.end(), [](auto& a, auto& b) {
-             return b.first < a.first + a.second;
-           }) != spans.end();
-  }
-
-  void run(const Held<Schedule>& planned, const Words& wanted, py::handle log) {
-    const Schedule& known = *planned.value;
-    if (log) log.attr("append")(known.details);
-    for (const int64_t memory : wanted) fulfil(workspace_.memories[memory].storage);
-    if (!known.launches) return void(known.details.attr("run")(Workspace(workspace_), numbers_));
-    const python::WithoutGil unlocked(/*is_tiny=*/device_.is_cuda());
-    const auto profiled = python::profile("fuse", {});
-    for (const Launch* launch : *known.launches) launch->run(workspace_.memories, numbers_);
-  }
-
-  py::handle planner_;
-  size_t hook_depth_;
-  at::Device device_ = at::kCPU;
-  // A tensor from outside is -1, its memory and its offset. A step is its id and its operands'
-  // values.
-  Words trace_;
-  std::vector<py::object> steps_;
-  std::vector<Number> numbers_;
-  std::vector<Value> values_;
-  Workspace workspace_;
-  std::vector<bool> is_promised_;
-  bool has_writes_ = false;
-  FusedBackward::Pointer node_;
+  std::vector<std::weak_ptr<Promise>> waiting_, resting_;
+  Nodes writes_;  // In order, with those that a later one replaces.
+  int64_t recorded_ = 0;
+  bool has_saved_ = false;
 };
 
 }  // namespace add2::fuse

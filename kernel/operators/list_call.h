@@ -16,27 +16,59 @@ void for_each_index(size_t count, const Body& body) {
   }
 }
 
-// Whether any pair writes memory that is used elsewhere in the lists, as with tied weights.
-inline bool lists_overlap(at::TensorList tensors, at::TensorList others) {
-  std::vector<Range> written;
-  written.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.numel() > 0) written.emplace_back(tensor);
-  }
+// Whether anything that is written is also written or read elsewhere, as tied weights are.
+inline bool ranges_overlap(std::vector<Range> written, const std::vector<Range>& read) {
+  const auto is_empty = [](const Range& range) { return range.begin == range.end; };
+  written.erase(std::remove_if(written.begin(), written.end(), is_empty), written.end());
   // A merge sort, because addresses come in long ascending stretches.
   std::stable_sort(written.begin(), written.end(),
                    [](auto& a, auto& b) { return a.begin < b.begin; });
   const auto touch = [](const Range& a, const Range& b) { return b.begin < a.end; };
   if (std::adjacent_find(written.begin(), written.end(), touch) != written.end()) return true;
-
-  for (size_t i = 0; i < others.size(); ++i) {
-    if (others[i].numel() == 0 || (i < tensors.size() && others[i].is_same(tensors[i]))) continue;
-    const Range read(others[i]);
+  return std::any_of(read.begin(), read.end(), [&](const Range& range) {
     const auto next = std::partition_point(written.begin(), written.end(),
-                                           [&](const Range& w) { return w.end <= read.begin; });
-    if (next != written.end() && next->begin < read.end) return true;
+                                           [&](const Range& w) { return w.end <= range.begin; });
+    return next != written.end() && next->meets(range);
+  });
+}
+
+inline bool lists_overlap(at::TensorList tensors, at::TensorList others) {
+  std::vector<Range> written, read;
+  written.reserve(tensors.size()), read.reserve(others.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    written.emplace_back(tensors[i]);
+    if (!others[i].is_same(tensors[i])) read.emplace_back(others[i]);
   }
-  return false;
+  return ranges_overlap(std::move(written), read);
+}
+
+// Makes `calls` calls on dense operands that differ in their addresses and lengths alone: on a GPU
+// as one batch. `operand(i, k)` is operand k of call i, and `launch(plan)` runs a plan.
+template <class OperandOf, class Launch>
+void launch_list(DType common, int outputs, int operands, size_t calls, const OperandOf& operand,
+                 const Launch& launch) {
+  Batch batch;
+  batch.data.reserve(operands * calls), batch.numel.reserve(calls);
+  for (size_t i = 0; i < calls; ++i) {
+    for (int k = 0; k < outputs; ++k) bump_version(operand(i, k));
+    if (operand(i, 0).numel() == 0) continue;
+    batch.numel.push_back(operand(i, 0).numel());
+    for (int k = 0; k < operands; ++k) {
+      const at::Tensor& tensor = operand(i, k);
+      const void* const data = k < outputs ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+      batch.data.push_back(static_cast<char*>(const_cast<void*>(data)));
+    }
+  }
+  const bool is_on_gpu = operand(0, 0).is_cuda();
+  for (size_t i = 0; i < (is_on_gpu ? !batch.numel.empty() : batch.numel.size()); ++i) {
+    Plan plan(common);
+    for (int k = 0; k < operands; ++k)
+      plan.add_input(batch.data[i * operands + k], *engine_dtype(operand(0, k).scalar_type()));
+    plan.outputs = outputs;
+    plan.make_dense(batch.numel[i]);
+    if (is_on_gpu) plan.batch = &batch;
+    launch(plan);
+  }
 }
 
 // The constructor checks every pair and changes nothing.
@@ -112,26 +144,12 @@ class ListCall {
   }
 
   void run_batch(const Indices& indices) const {
-    Batch batch;
-    batch.data.reserve(3 * indices.size());
-    batch.numel.reserve(indices.size());
-    for (const size_t i : indices) {
-      char* const target = static_cast<char*>(tensors_[i].mutable_data_ptr());
-      char* const other = static_cast<char*>(const_cast<void*>(others_[i].const_data_ptr()));
-      bump_version(tensors_[i]);
-      if (tensors_[i].numel() == 0) continue;
-      for (char* const operand : {target, target, other}) batch.data.push_back(operand);
-      batch.numel.push_back(tensors_[i].numel());
-    }
-    if (batch.numel.empty()) return;
+    const auto operand = [&](size_t i, int k) -> const Tensor& {
+      return (k < 2 ? tensors_ : others_)[indices[i]];
+    };
     with_call(indices[0], [&](const Call& call, Arguments arguments) {
-      Plan plan(*engine_dtype(call.dtype()));
-      plan.add_output(batch.data[0], *engine_dtype(arguments[0].scalar_type()));
-      for (const int k : {0, 1})
-        plan.add_input(batch.data[1 + k], *engine_dtype(arguments[k].scalar_type()));
-      plan.make_dense(batch.numel[0]);
-      plan.batch = &batch;
-      operation_.launch(plan, call, arguments);
+      launch_list(*engine_dtype(call.dtype()), 1, 3, indices.size(), operand,
+                  [&](const Plan& plan) { operation_.launch(plan, call, arguments); });
     });
   }
 

@@ -10,7 +10,7 @@
 
 #include <optional>
 
-#include "add2/torch/checks.h"
+#include "add2/torch/scalars.h"
 
 namespace add2::python {
 
@@ -70,13 +70,6 @@ class NumberTensor {
   std::unique_ptr<at::Tensor> tensor_;
 };
 
-// Its value, read behind the back of any mode.
-inline at::Scalar number_in(const at::Tensor& wrapped) {
-  if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
-  if (wrapped.scalar_type() == at::kLong) return *wrapped.const_data_ptr<int64_t>();
-  return *wrapped.const_data_ptr<bool>();
-}
-
 // A list or tuple of plain tensors; false if it is anything else. A tuple keeps them alive while
 // the GIL is released, because counting a reference to each Tensor costs as much as all its checks
 // do.
@@ -110,6 +103,11 @@ class TensorSequence {
 };
 
 inline bool in_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
+
+// Whether a call must go by way of torch.ops, for a mode or add2.fuse to hear of it.
+inline bool is_watched() {
+  return in_torch_function_mode() || c10::impl::tls_is_dispatch_key_included(kRecorderKey);
+}
 
 inline bool is_tiny(const at::Tensor& tensor) {
   return tensor.is_cpu() && !tensor.unsafeGetTensorImpl()->is_python_dispatch() &&

@@ -60,7 +60,7 @@ struct Function {
     HANDLE_TH_ERRORS
     static PyObject* const out_keyword = PyUnicode_InternFromString("out");
     const Operation::Schema& schema = operation->schema;
-    if (count != schema.inputs.size() || in_torch_function_mode()) return Py_NotImplemented;
+    if (count != schema.inputs.size() || is_watched()) return Py_NotImplemented;
 
     c10::SmallVector<at::Scalar, kMaxScalars> scalars;
     for (const Operation::Keyword& keyword : schema.scalars) scalars.emplace_back(keyword.fallback);

@@ -12,7 +12,7 @@ PyObject* update_list(PyObject* const* args) {
   const TensorSequence tensors(args[0]), others(args[1]);
   const auto number = as_scalar(args[2]);
   const Tensor* weight = Lerp ? as_tensor(args[2]) : nullptr;
-  if (!tensors || !others || (!number && !weight) || in_torch_function_mode()) {
+  if (!tensors || !others || (!number && !weight) || is_watched()) {
     Py_RETURN_NOTIMPLEMENTED;
   }
   {

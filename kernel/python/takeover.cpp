@@ -14,6 +14,7 @@ void install(bool cuda, const std::set<std::string>& names, bool verify) {
   static auto* const libraries = new std::optional<torch::Library>[2];
   libraries[cuda].reset();
   settings.verifies[cuda] = verify;
+  if (cuda) settings.is_on_gpus = !names.empty();
   if (names.empty()) return;
 #ifndef ADD2_WITH_CUDA
   if (cuda) return at::detail::getCUDAHooks().hasCUDA() ? warn_without_kernels() : void();
@@ -51,12 +52,19 @@ py::dict counts(bool reset) {
   return all;
 }
 
+// For the tests.
+void spoil(const std::string& name) {
+  settings.spoiled = nullptr;
+  for (const Row* row : table()) {
+    if (row->name == name) settings.spoiled = row;
+  }
+}
+
 // For the tests. Every row is then checked anew.
 void rig(int appetite, const std::string& spoiled) {
   settings.appetite = Appetite(appetite);
-  settings.spoiled = nullptr;
+  spoil(spoiled);
   for (Row* row : table()) {
-    if (row->name == spoiled) settings.spoiled = row;
     for (auto& trust : row->trust) trust = Trust::Unchecked;
   }
 }
@@ -66,6 +74,7 @@ const OnImport switches(+[](py::module_& module) {
   module.def("takeover_forms", forms);
   module.def("takeover_counts", counts);
   module.def("takeover_rig", rig);
+  module.def("takeover_spoil", spoil);
 });
 
 }  // namespace

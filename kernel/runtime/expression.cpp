@@ -113,7 +113,7 @@ class Expression final : public Operation {
     for (const Argument& input : arguments.inputs) {
       operands.push_back(
           is_wrapped_number(input.tensor)
-              ? at::scalar_tensor(python::number_in(input.tensor), input.tensor.options())
+              ? at::scalar_tensor(number_in(input.tensor), input.tensor.options())
               : input.tensor);
     }
     const Tensors outputs = traced_(operands, arguments.numbers());

@@ -2,6 +2,8 @@
 // come.
 #pragma once
 
+#include <torch/csrc/utils/pybind.h>
+
 #include <map>
 #include <mutex>
 
@@ -9,6 +11,16 @@
 #include "add2/torch/device.h"
 
 namespace add2 {
+
+// What a compiler is given for one kernel.
+struct Recipe {
+  std::string source;
+  std::string name = "";  // These two, for a GPU.
+  int architecture = 0;
+
+  // Has it compiled on another thread, which then calls `done`. Returns a Future. Needs the GIL.
+  py::object start(py::handle done) const;
+};
 
 class Generated {
  public:
@@ -23,11 +35,20 @@ class Generated {
   }
 
   // `op` is the functor's state. Throws NoKernel if the compiler is missing or fails.
-  void launch(const Plan& plan, const void* op, at::Device device);
+  void launch(const Plan& plan, const void* op, at::Device device,
+              cuda::Routes allowed = cuda::kTypedRoutes);
+
+  // The kernels that a launch would take. The CPU has one, which counts as the flat route.
+  cuda::Routes routes_for(const Plan& plan, at::Device device, cuda::Routes allowed = cuda::kTypedRoutes);
+
+  Recipe recipe(const Plan& plan, at::Device device, cuda::Route route) const;
+
+  const std::string& source() const { return table_.source; }
 
  private:
   using Entry = void (*)(cpu::Loop&, DType common, cpu::Isa);
 
+  cuda::Key cpu_key(const Plan& plan) const;
   Entry cpu_entry(const Plan& plan);
 
   Kind kind_;

@@ -3,6 +3,7 @@
 
 #include <ATen/WrapDimUtilsMulti.h>
 
+#include "joining.h"
 #include "moves.h"
 
 namespace add2::takeover {
@@ -104,110 +105,94 @@ class Assembly {
   Tensor result_;
 };
 
-// With `stacks`, the parts lack dimension `dim`.
-inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_t dim,
-                  bool stacks) {
-  constexpr size_t kMaxParts = 32;
-  if (parts.empty() || (parts.size() > kMaxParts && minds_speed())) return std::nullopt;
-  const Tensor& first = *parts[0];
-  const int64_t rank = first.dim() + stacks;
-  if (first.dim() == 0 || dim < -rank || dim >= rank) return std::nullopt;
-  dim = (dim + rank) % rank;
+// How a join would be launched, and whether that gains.
+class JoinLaunches {
+ public:
+  JoinLaunches(const Joining& joining, c10::ArrayRef<const Tensor*> parts, bool can_interleave)
+      : joining_(joining), parts_(parts) {
+    // How many bytes of the result one step along `dim` covers without a gap.
+    const Tensor& first = *parts[0];
+    const int64_t dim = joining.dim;
+    int64_t step_bytes = first.element_size();
+    const bool has_channels_last = joining.format != at::MemoryFormat::Contiguous;
+    for (int64_t d = 1; d < int64_t(joining.shape.size()); ++d) {
+      if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim) step_bytes *= joining.shape[d];
+    }
+    const int64_t part_row_bytes = step_bytes * joining.sizes_of(first)[dim];
+    row_bytes_ = step_bytes * joining.shape[dim];
+    has_packs_ = part_row_bytes % cuda::kPackBytes == 0 && row_bytes_ % cuda::kPackBytes == 0;
+    const bool interleaves = can_interleave && parts.size() == 2 && part_row_bytes == first.element_size() && joining.shape[dim] == 2;
+    are_pairs = (interleaves || has_packs_) &&
+                std::all_of(parts.begin(), parts.end(), [&](auto part) { return part->sizes() == first.sizes(); });
+    count = are_pairs ? ceil_div(parts.size(), 2) : parts.size();
+  }
 
-  // torch stacks by adding a dimension to each part, or by joining them along the next.
-  const auto sizes_of = [&](const Tensor& part) {
-    at::DimVector sizes(part.sizes());
-    if (stacks) sizes.insert(sizes.begin() + dim, 1);
-    return sizes;
-  };
-  const auto block_of = [&](const Tensor& part) {
-    Block block(part);
-    if (stacks)
-      block.strides.insert(block.strides.begin() + dim,
-                           dim < part.dim() ? part.size(dim) * part.stride(dim) : 1);
+  bool are_pairs;
+  int64_t count;
+
+  bool gain() const {
+    // Each launch would write a part of every sector, or else single elements.
+    const int64_t shortest_row_bytes = cuda::kPackBytes * (has_packs_ ? 4 : cuda::tuning::kShortestRowPacks);
+    if (count > 1 && row_bytes_ < shortest_row_bytes * count) return false;
+
+    // On contiguous parts ours loses up to a fifth with several launches, or where it crowds the
+    // cache. Where torch has a single launch that is not at the limit, it takes both to lose.
+    const Tensor& first = *parts_[0];
+    const bool torch_launches_once = joining_.shape.size() <= 4;
+    const bool is_one_row = row_bytes_ == c10::multiply_integers(joining_.shape) * first.element_size();
+    const bool torch_is_at_limit = is_one_row || (has_packs_ && torch_launches_once);
+    const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts_.size() * first.nbytes());
+    const bool loses = torch_is_at_limit ? count > 1 || crowds : torch_launches_once && count > 1 && crowds;
+    return !loses || !std::all_of(parts_.begin(), parts_.end(), [](auto part) { return part->is_contiguous(); });
+  }
+
+ private:
+  const Joining& joining_;
+  c10::ArrayRef<const Tensor*> parts_;
+  int64_t row_bytes_;  // Of the result.
+  bool has_packs_;
+};
+
+inline bool can_join(const Offer& offer, const Joining& joining, c10::ArrayRef<const Tensor*> parts) {
+  for (const Tensor* part : parts) {
+    if (!are_alike(offer, {{"first", *parts[0]}, {"part", *part}})) return false;
+    if (offer.out && Range(*offer.out).meets(Range(*part))) return false;
+    check_memory("cat", {"part", *part});
+  }
+  if (!offer.out) return true;
+  check_memory("cat", {"out", *offer.out});
+  return offer.out->sizes() == at::IntArrayRef(joining.shape) && !may_overlap_itself(*offer.out);
+}
+
+inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_t dim, bool stacks) {
+  constexpr size_t kMaxParts = 32;
+  if (parts.size() > kMaxParts && minds_speed()) return std::nullopt;
+  const auto joining = Joining::of(parts, dim, stacks);
+  if (!joining || !can_join(offer, *joining, parts)) return std::nullopt;
+  Assembly assembly(offer, *parts[0]);
+  const JoinLaunches launches(*joining, parts, assembly.can_interleave());
+  if (minds_speed() && !launches.gain()) return std::nullopt;
+  const Tensor* result = assembly.start(joining->shape, joining->format, launches.count);
+  if (!result) return std::nullopt;
+
+  const auto block_of = [&](size_t i) {
+    Block block(*parts[i]);
+    block.strides = joining->strides_of(*parts[i]);
     return block;
   };
-  at::DimVector shape = sizes_of(first);
-  shape[dim] = 0;
-  at::MemoryFormat format = first.suggest_memory_format();
-  for (const Tensor* part : parts) {
-    if (!are_alike(offer, {{"first", first}, {"part", *part}}) || part->dim() != first.dim() ||
-        part->numel() == 0) {
-      return std::nullopt;
-    }
-    at::DimVector sizes = sizes_of(*part);
-    const int64_t length = std::exchange(sizes[dim], shape[dim]);
-    if (sizes != shape || (offer.out && Range(*offer.out).meets(Range(*part)))) return std::nullopt;
-    check_memory("cat", {"part", *part});
-    shape[dim] += length;
-    if (part->suggest_memory_format() != format) format = at::MemoryFormat::Contiguous;
-    // What torch then makes of a layout that looks like channels-last is not worth following.
-    if (stacks) {
-      const auto strides = block_of(*part).strides;
-      sizes[dim] = 1;
-      if (part->suggest_memory_format() != at::MemoryFormat::Contiguous ||
-          c10::is_channels_last_strides_2d<int64_t>(sizes, strides) ||
-          c10::is_channels_last_strides_3d<int64_t>(sizes, strides)) {
-        return std::nullopt;
-      }
-    }
-  }
-  if (offer.out) {
-    if (offer.out->sizes() != at::IntArrayRef(shape) || may_overlap_itself(*offer.out))
-      return std::nullopt;
-    check_memory("cat", {"out", *offer.out});
-  }
-
-  // How many bytes of the result one step along `dim` covers without a gap.
-  int64_t step_bytes = first.element_size();
-  const bool has_channels_last = format != at::MemoryFormat::Contiguous;
-  for (int64_t d = 1; d < rank; ++d) {
-    if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim) step_bytes *= shape[d];
-  }
-  Assembly assembly(offer, first);
-  const int64_t row_bytes = step_bytes * sizes_of(first)[dim];
-  const int64_t result_row_bytes = step_bytes * shape[dim];
-  const bool interleaves = parts.size() == 2 && row_bytes == first.element_size() &&
-                           shape[dim] == 2 && assembly.can_interleave();
-  const bool has_packs =
-      row_bytes % cuda::kPackBytes == 0 && result_row_bytes % cuda::kPackBytes == 0;
-  const bool pairs = (interleaves || has_packs) &&
-                     std::all_of(parts.begin(), parts.end(),
-                                 [&](auto part) { return part->sizes() == first.sizes(); });
-  const int64_t launches = pairs ? ceil_div(parts.size(), 2) : parts.size();
-  // Each launch would write a part of every sector, or else single elements.
-  const int64_t shortest_row_bytes =
-      cuda::kPackBytes * (has_packs ? 4 : cuda::tuning::kShortestRowPacks);
-  if (minds_speed() && launches > 1 && result_row_bytes < shortest_row_bytes * launches)
-    return std::nullopt;
-
-  // On contiguous parts ours loses up to a fifth with several launches, or where it crowds the
-  // cache. Where torch has a single launch that is not at the limit, it takes both to lose.
-  const bool torch_launches_once = rank <= 4;
-  const bool is_one_row =
-      result_row_bytes == c10::multiply_integers(shape) * int64_t(first.element_size());
-  const bool torch_is_at_limit = is_one_row || (has_packs && torch_launches_once);
-  const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts.size() * first.nbytes());
-  const bool loses =
-      torch_is_at_limit ? launches > 1 || crowds : torch_launches_once && launches > 1 && crowds;
-  if (minds_speed() && loses &&
-      std::all_of(parts.begin(), parts.end(), [](auto part) { return part->is_contiguous(); }))
-    return std::nullopt;
-
-  const Tensor* result = assembly.start(shape, format, launches);
-  if (!result) return std::nullopt;
   Block to(*result);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const at::DimVector sizes = sizes_of(*parts[i]);
-    Block next = to.moved(dim, sizes[dim], assembly.dtype());
-    if (pairs && i + 1 < parts.size()) {
-      assembly.copy_pair(sizes, to, next, block_of(*parts[i]), block_of(*parts[i + 1]));
-      next = next.moved(dim, sizes[dim], assembly.dtype());
-      ++i;
+    const at::DimVector sizes = joining->sizes_of(*parts[i]);
+    const auto after = [&](const Block& block) {
+      return block.moved(joining->dim, sizes[joining->dim], assembly.dtype());
+    };
+    if (launches.are_pairs && i + 1 < parts.size()) {
+      assembly.copy_pair(sizes, to, after(to), block_of(i), block_of(i + 1));
+      to = after(to), ++i;
     } else {
-      assembly.copy(sizes, to, block_of(*parts[i]));
+      assembly.copy(sizes, to, block_of(i));
     }
-    to = next;
+    to = after(to);
   }
   return *result;
 }

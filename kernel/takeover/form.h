@@ -71,6 +71,11 @@ class Kernel<Result(Parameters...)> {
     return std::get<kInPlace ? 0 : sizeof...(Parameters) - 1>(std::tie(arguments...));
   }
 
+  static const Tensor* target_of([[maybe_unused]] Parameters... arguments) {
+    if constexpr (kWrites) return &target(arguments...);
+    return nullptr;
+  }
+
   std::optional<Value> attempt(Parameters... arguments) const {
     bool are_plain = true;
     at::Device device = at::kCPU;
@@ -81,8 +86,7 @@ class Kernel<Result(Parameters...)> {
                      }),
      ...);
     if (!are_plain) return std::nullopt;
-    Offer offer{row_, device, nullptr, kInPlace};
-    if constexpr (kWrites) offer.out = &target(arguments...);
+    const Offer offer{row_, device, target_of(arguments...), kInPlace};
     if ((errand == Errand::Probing || settings.verifies[device.is_cuda()]) &&
         !is_capturing(device)) {
       return run_both(offer, arguments...);
@@ -99,6 +103,12 @@ class Kernel<Result(Parameters...)> {
     } catch (const NoKernel& missing) {
       TORCH_WARN_ONCE("add2.enable() leaves some calls to torch, for want of a kernel. ",
                       missing.what());
+    } catch (const Unchecked& kernel) {
+      if (is_capturing(offer.device)) return std::nullopt;
+      check_route(offer.device, kernel.route, arguments...);
+      if (!is_trusted(row_, offer.device)) return std::nullopt;
+      kernel.family.checked |= cuda::routes(kernel.route);
+      return run_ours(offer, arguments...);
     }
     if constexpr (std::is_same_v<Value, Tensor>) {
       if (result && &row_ == settings.spoiled) {
@@ -107,6 +117,33 @@ class Kernel<Result(Parameters...)> {
       }
     }
     return result;
+  }
+
+  // Makes the call again, on tensors of our own in each layout, until one suits the route. None does
+  // for a call that only moves blocks whose shapes it names.
+  C10_NOINLINE void check_route(at::Device device, cuda::Route route, Parameters... arguments) const {
+    const Trust found = examine(row_, device, [&] {
+      const auto done = c10::make_scope_exit([] { probed_route.reset(); });
+      probed_route = route;
+      for (const Probe& probe : kProbes) {
+        int which = 0;
+        const auto own = [&](auto& argument) -> std::decay_t<decltype(argument)> {
+          if constexpr (std::is_same_v<std::decay_t<decltype(argument)>, Tensor>) {
+            const bool is_target = kWrites && static_cast<const void*>(&argument) == target_of(arguments...);
+            if (argument.is_cuda())
+              return probe_operand(probe, is_target, argument.scalar_type(), device, which++);
+          }
+          return argument;
+        };
+        std::tuple<std::decay_t<Parameters>...> owned{own(arguments)...};
+        const auto is_taken = [&](auto&... each) {
+          const OnErrand probing(Errand::Probing);
+          return run_both({row_, device, target_of(each...), kInPlace}, each...).has_value();
+        };
+        if (std::apply(is_taken, owned)) return;
+      }
+    });
+    if (found == Trust::Differs) row_.trust[1 + device.index()] = found;
   }
 
   C10_NOINLINE std::optional<Value> run_both(const Offer& offer, Parameters... arguments) const {

@@ -62,8 +62,10 @@ inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& se
   return mapping.run(Where{}, Elements::Bits);
 }
 
-// On the host, and narrowed as torch narrows it. Nothing if it does not fit.
+// On the host, and narrowed as torch narrows it. Nothing if torch may object to it.
 inline Taken one_element(const at::Scalar& value, at::ScalarType dtype) {
+  // The conversion below would turn a 16-bit float that is too large into an infinity.
+  if (c10::isReducedFloatingType(dtype) && !fits(value, dtype)) return std::nullopt;
   try {
     return at::detail::scalar_tensor_static(value, dtype, at::kCPU);
   } catch (const std::runtime_error&) {

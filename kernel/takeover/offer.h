@@ -8,9 +8,19 @@
 #include "add2/cuda/table.h"
 #include "trust.h"
 
+#ifdef ADD2_WITH_CUDA
+#include "add2/cuda/driver.h"
+#endif
+
 namespace add2::takeover {
 
 using Taken = std::optional<Tensor>;
+
+// The call needs a kernel that is compiled, and has not been checked. Nothing has been written.
+struct Unchecked {
+  cuda::Family& family;
+  cuda::Route route;
+};
 
 struct Offer {
   Row& row;
@@ -27,7 +37,7 @@ struct Offer {
           [&](auto tag) { supported = Op::template kSupports<typename decltype(tag)::type>; });
 #ifdef ADD2_WITH_CUDA
     if (supported && device.is_cuda()) {
-      const bool compiles = errand == Errand::None && (is_worth_it || !minds_speed());
+      const bool compiles = probed_route || (errand == Errand::None && (is_worth_it || !minds_speed()));
       return compiles || cuda::table_of<Op>().is_built_for(key);
     }
 #endif
@@ -44,8 +54,26 @@ struct Offer {
         profiled.emplace(at::RecordScope::FUNCTION).isActive()) {
       profiled->before(std::string("add2::") + row.name);
     }
-    add2::launch(plan, op, device);
+    device.is_cuda() ? launch_on_gpu(plan, op) : cpu::launch(plan, op, cpu_context());
     has_written = true;
+  }
+
+ private:
+  template <class Op>
+  void launch_on_gpu([[maybe_unused]] const Plan& plan, [[maybe_unused]] const Op& op) const {
+#ifdef ADD2_WITH_CUDA
+    cuda::Table& table = cuda::table_of<Op>();
+    cuda::Limits limits;
+    if (probed_route) {
+      limits.allowed = cuda::routes(*probed_route), limits.magnification = 1 << 20;
+      TORCH_CHECK(Scout(table, plan, limits).routes == limits.allowed, "it suits another route");
+    } else if (plan.numel > cuda::tuning::kCompiledAbove && errand == Errand::None && !has_written) {
+      cuda::Family& family = table.family(cuda::key_of(plan));
+      const cuda::Routes fresh = Scout(table, plan).routes & cuda::kTypedRoutes & ~family.built & ~family.checked;
+      if (fresh) throw Unchecked{family, cuda::Route(ceil_log2(fresh & -fresh))};
+    }
+    cuda::Driver(table, plan, &op, CurrentStream(device), limits).run(plan);
+#endif
   }
 };
 

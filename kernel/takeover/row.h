@@ -6,6 +6,7 @@
 
 #include <atomic>
 
+#include "add2/cuda/table.h"
 #include "add2/torch/call.h"
 
 namespace add2::takeover {
@@ -24,7 +25,7 @@ enum class Trust : uint8_t { Unchecked, Agrees, Differs };
 
 struct Row {
   const char* name;
-  void (*probe)(const Tensor& a, const Tensor& b);  // Calls it on two matrices of edge values.
+  void (*probe)(const Tensor& a, const Tensor& b);  // Calls it on two square matrices.
   std::vector<Form> forms = {};
   std::atomic<int64_t> taken{0}, left{0};
   std::atomic<Trust> trust[1 + 128] = {};  // On the CPU, then on each GPU.
@@ -41,6 +42,7 @@ enum class Appetite {
 
 struct Settings {
   bool verifies[2] = {};  // On the CPU, and on GPUs.
+  bool is_on_gpus = false;
   Appetite appetite = Appetite::Gains;
   const Row* spoiled = nullptr;  // Tests plant a difference in its results.
 };
@@ -52,6 +54,7 @@ enum class Errand { None, Probing, Comparing };
 
 inline thread_local Errand errand = Errand::None;
 inline thread_local const Row* probed = nullptr;
+inline thread_local std::optional<cuda::Route> probed_route;  // Where one kernel is being checked.
 
 class OnErrand {
  public:

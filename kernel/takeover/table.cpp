@@ -31,7 +31,7 @@ void normalise(const Tensor& a, at::MemoryFormat format) {
                         false, 0.1, 1e-5);
 }
 
-// `a` and `b` hold every pair of edge values.
+// `a` and `b` hold every pair of edge values, and thousands of ordinary ones.
 #define ADD2_ROW(name, ...)                                                                \
   Row name{#name, []([[maybe_unused]] const Tensor& a, [[maybe_unused]] const Tensor& b) { \
              __VA_ARGS__;                                                                  \
@@ -51,7 +51,7 @@ ADD2_ROW(cat, at::cat({a, b}, 1), at::cat({a, b.slice(0, 3)}))
 ADD2_ROW(stack, at::stack({a, b}, -1), at::stack({a, b, a}))
 ADD2_ROW(pad, at::constant_pad_nd(b, {1, 2, 0, 3}, 1 + 0x1p-11 + 0x1p-30))
 ADD2_ROW(roll, a.roll({5, -7}, {0, 1}))
-ADD2_ROW(upsample_nearest, at::upsample_nearest2d(a.view({2, 3, 8, -1}), {16, 2 * a.size(1)}))
+ADD2_ROW(upsample_nearest, at::upsample_nearest2d(a.view({4, 3, 8, -1}), {16, 2 * a.size(1)}))
 ADD2_ROW(silu, at::silu(b), at::silu_backward(a, b))
 ADD2_ROW(gelu, at::gelu(b), at::gelu(b, "tanh"), at::gelu_backward(a, b),
          at::gelu_backward(a, b, "tanh"))

@@ -14,12 +14,13 @@
 
 namespace add2::cuda {
 
-// Tests change these to reach every route with small operands.
+// Tests and self-checks change these to reach every route with small operands.
 struct Limits {
   // Kernels index with 32 bits. The margin is for the threads past the end of the last block.
   int64_t max_index = (int64_t{1} << 31) - (1 << 20);
   int64_t magnification = 1;  // The route is chosen as for this many times the elements.
   double skewed_fill = tuning::kSkewedFill;
+  Routes allowed = kTypedRoutes;  // If none of these suits a plan, nothing is started.
 };
 
 // Calls `body` on parts of the plan whose indices and offsets all stay below `limit`.
@@ -110,7 +111,7 @@ class Router : Launcher {
     const Routes covered = typed_->built & routes(Route::Strided)
                                ? routes(Route::Flat, Route::Offset, Route::Broadcast)
                                : 0;
-    start_best(plan, size, typed_->built | (kTypedRoutes & ~covered));
+    start_best(plan, size, (typed_->built | ~covered) & limits_.allowed);
   }
 
   void run_untyped(const Plan& plan, int64_t size) {

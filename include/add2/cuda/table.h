@@ -62,6 +62,7 @@ struct Kernel {
 struct Family {
   Key key;
   Routes built = 0;
+  std::atomic<Routes> checked{0};  // Of the rest, for those who check what is compiled.
   Kernel kernel[kRouteCount];
 };
 

@@ -35,6 +35,7 @@ struct Div : Functor<2> {
 struct Neg : Functor<1> {
   template <class T>
   static constexpr bool kSupports = kind_of<T> == Kind::Floating || kind_of<T> == Kind::Integer;
+  static constexpr bool kSetsSignBit = true;
 
   template <class T>
   ADD2_FN T operator()(T x) const {

@@ -9,6 +9,11 @@ namespace add2 {
 template <class T>
 inline constexpr bool is_bits = can_cast<T, int64_t> && !std::is_same_v<T, uint8_t>;
 
+template <int Inputs>
+struct Selection : Functor<Inputs> {
+  static constexpr bool kSelects = true;
+};
+
 // Also a cast, and with a number for its input, a fill.
 struct Copy : Functor<1> {
   template <class T>
@@ -50,7 +55,7 @@ struct Interleave : Functor<2> {
   }
 };
 
-struct Where : Functor<3> {
+struct Where : Selection<3> {
   template <class T>
   static constexpr bool kSupports = is_bits<T>;
 

@@ -46,14 +46,18 @@ inline void warn_without_kernels() {
       "--no-cache-dir .` in add2's source directory.");
 }
 
+inline constexpr c10::DispatchKeySet kPlainKeys(
+    {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCPU,
+     c10::DispatchKey::AutogradCUDA, c10::DispatchKey::ADInplaceOrView,
+     c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+
+// Under it add2.fuse hears of every operator. torch sets it aside for libraries, above autograd.
+inline constexpr c10::DispatchKey kRecorderKey = c10::DispatchKey::DeferredInit;
+
 // An allow-list: each way of being special (sparse, lazily conjugated, batched, fake, a wrapper
 // subclass) adds a dispatch key, and so will those that torch has yet to invent.
 inline bool is_plain(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kOrdinary({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
-                                           Key::ADInplaceOrView, Key::AutocastCPU,
-                                           Key::AutocastCUDA});
-  if ((tensor.key_set() | kOrdinary) != kOrdinary || !tensor.has_storage()) return false;
+  if ((tensor.key_set() | kPlainKeys) != kPlainKeys || !tensor.has_storage()) return false;
 #ifndef ADD2_WITH_CUDA
   if (tensor.is_cuda()) return warn_without_kernels(), false;
 #endif

@@ -26,6 +26,36 @@ inline Scalar checked_scalar(const char* op, const char* name, const at::Scalar&
   return result;
 }
 
+// The value of a Python number that torch has wrapped, read behind the back of any mode.
+inline at::Scalar number_in(const at::Tensor& wrapped) {
+  if (wrapped.scalar_type() == at::kDouble) return *wrapped.const_data_ptr<double>();
+  if (wrapped.scalar_type() == at::kLong) return *wrapped.const_data_ptr<int64_t>();
+  return *wrapped.const_data_ptr<bool>();
+}
+
+// Whether it is a real number that every operator of torch's would take as a `dtype`.
+inline bool fits(const at::Scalar& number, at::ScalarType dtype) {
+  if (number.isSymbolic() || number.isComplex() || c10::isComplexType(dtype)) return false;
+  const double value = number.toDouble();
+  if (!number.isFloatingPoint() && std::abs(value) >= 0x1p63) return false;
+  const auto is_within = [&](auto like) {
+    using Limits = std::numeric_limits<decltype(like)>;
+    return double(Limits::lowest()) <= value && value <= double(Limits::max());
+  };
+  switch (dtype) {
+    case at::kHalf: return !std::isfinite(value) || is_within(at::Half());
+    case at::kBFloat16: return !std::isfinite(value) || is_within(at::BFloat16());
+    case at::kFloat: return !std::isfinite(value) || is_within(float());
+    case at::kDouble: return true;
+    case at::kBool: return !number.isFloatingPoint() && is_within(bool());
+    case at::kByte: return !number.isFloatingPoint() && is_within(uint8_t());
+    case at::kChar: return !number.isFloatingPoint() && is_within(int8_t());
+    case at::kShort: return !number.isFloatingPoint() && is_within(int16_t());
+    case at::kInt: return !number.isFloatingPoint() && is_within(int32_t());
+    default: return !number.isFloatingPoint();
+  }
+}
+
 inline void check_alpha(const char* op, const at::Scalar& alpha, at::ScalarType dtype) {
   ADD2_CHECK(!alpha.isBoolean() || dtype == at::kBool, op,
              "Boolean alpha only supported for Boolean results.");

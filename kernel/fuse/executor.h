@@ -1,0 +1,213 @@
+// Computes nodes: which of them share a kernel, and whether that is ours or torch's.
+#pragma once
+
+#include "../python/arguments.h"
+#include "../takeover/row.h"
+#include "add2/cuda/tuning.h"
+#include "log.h"
+
+namespace add2::fuse {
+
+// `data_of(node)` gives the start of its memory.
+template <class DataOf>
+void fill(Plan& plan, const Draft& draft, const DataOf& data_of) {
+  c10::SmallVector<const Access*, kMaxOperands> operands;
+  for (const auto* side : {&draft.outputs, &draft.inputs}) {
+    for (const Access& access : *side) {
+      char* const data = data_of(access.node) + access.offset * c10::elementSize(access.dtype);
+      side == &draft.outputs ? plan.add_output(data, *engine_dtype(access.dtype))
+                             : plan.add_input(data, *engine_dtype(access.dtype));
+      operands.push_back(&access);
+    }
+  }
+  for (size_t d = draft.sizes.size(); d-- > 0;)
+    plan.add_dim(draft.sizes[d], [&](int k) { return operands[k]->strides[d]; });
+  plan.simplify();
+}
+
+inline Piece piece_of(const NodePointer& root) {
+  const Step& step = *root->step;
+  const Access of = Access::of(root.get(), step.result);
+  return {step.result.sizes,
+          {{step.target ? Access::of(step.target->node.get(), step.target->layout) : of, of}}};
+}
+
+class Executor {
+ public:
+  Memories memories;
+  Workshop workshop;
+
+  // With any write, the roots hold every write and all that reads what they replace.
+  void compute(Nodes roots) {
+    sort_by_order(roots);
+    if (roots.size() == 1) return compute_together(roots);
+    std::exception_ptr first_error;
+    for (const Nodes& family : families_of(roots)) {
+      try {
+        if (has_write(family)) {
+          compute_together(family);
+        } else if (!first_error) {
+          for (const Nodes& alike : by_layout(family)) compute_together(alike);
+        }
+      } catch (...) {
+        if (!first_error) first_error = std::current_exception();
+      }
+    }
+    if (first_error) std::rethrow_exception(first_error);
+  }
+
+ private:
+  static bool has_write(const Nodes& roots) {
+    return std::any_of(roots.begin(), roots.end(),
+                       [](auto& root) { return root->step && root->step->target; });
+  }
+
+  // Roots belong together if they share a step, a large input, or memory that is written.
+  static std::vector<Nodes> families_of(const Nodes& roots) {
+    c10::SmallVector<int, 16> leader(roots.size());
+    const auto leader_of = [&](int i) {
+      while (leader[i] != i) i = leader[i] = leader[leader[i]];
+      return i;
+    };
+    const Search search;
+    for (int i = 0; i < int(roots.size()); ++i) {
+      leader[i] = i;
+      const int64_t numel = roots[i]->step->result.numel();
+      c10::SmallVector<Node*, 16> pending;
+      const auto meet = [&](Node& node) {
+        if (search.meets_first(node)) return node.mark = i, pending.push_back(&node);
+        const auto [first, last] = std::minmax({leader_of(node.mark), leader_of(i)});
+        leader[last] = first;
+      };
+      for (meet(*roots[i]); !pending.empty();) {
+        const Step* const step = pending.pop_back_val()->step.get();
+        if (!step) continue;
+        if (step->target) meet(*step->target->node);
+        for (const Operand& operand : step->operands) {
+          const bool is_large = operand.layout.bytes() >= numel * operand.layout.itemsize();
+          if (operand.node->step || !operand.node->writes.empty() || is_large) meet(*operand.node);
+        }
+      }
+    }
+    std::vector<Nodes> families(roots.size());
+    for (size_t i = 0; i < roots.size(); ++i) families[leader_of(i)].push_back(roots[i]);
+    return families;
+  }
+
+  // A kernel writes well in one layout only. A later one loads what an earlier one has stored.
+  static std::vector<Nodes> by_layout(const Nodes& family) {
+    std::vector<Nodes> groups;
+    for (const NodePointer& root : family) {
+      const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& group) {
+        Layout layout = group[0]->step->result;
+        layout.dtype = root->step->result.dtype;
+        return layout.is_same(root->step->result) && group[0]->step->stream == root->step->stream;
+      });
+      (alike == groups.end() ? groups.emplace_back() : *alike).push_back(root);
+    }
+    return groups;
+  }
+
+  void compute_together(Nodes roots) {
+    const bool writes = has_write(roots);
+    try {
+      for (;;) {
+        roots.erase(std::remove_if(roots.begin(), roots.end(), [](auto& x) { return !x->step; }),
+                    roots.end());
+        if (roots.empty()) return;
+        const OnStream on_stream(roots[0]->step->stream);
+        if (roots.size() == 1 && is_for_torch(*roots[0]->step)) return replay(roots, Log::Left::Reason::Alone);
+        std::vector<Piece> pieces;
+        for (const NodePointer& root : roots) pieces.push_back(piece_of(root));
+        const Drafts drafts(std::move(pieces));
+        if (drafts.needed && !drafts.needed->step->follows_write &&
+            (roots.size() > 1 || drafts.needed != roots[0].get())) {
+          compute_together({drafts.needed->shared_from_this()});
+        } else if (drafts.needed || (writes && !keep_order(drafts.all))) {
+          return replay(roots, Log::Left::Reason::Overlapping);
+        } else {
+          if (!launch(roots, drafts.all)) Replay(memories, roots);
+          return;
+        }
+      }
+    } catch (...) {
+      for (const NodePointer& root : writes ? roots : Nodes()) {
+        if (root->step) root->step->fail("an earlier step failed, and its inputs may be gone");
+      }
+      throw;
+    }
+  }
+
+  // One operator gains from a kernel of its own only if torch's is slow: on large operands that are
+  // not dense. enable() has those kernels built already.
+  static bool is_for_torch(const Step& step) {
+    bool is_dense = std::holds_alternative<Pointwise>(step.formula);
+    for (const Operand& operand : step.operands) {
+      if (operand.node->step) return false;
+      is_dense &= operand.layout.sizes == step.result.sizes && operand.layout.strides == step.result.strides;
+    }
+    return is_dense || step.result.numel() <= cuda::tuning::kCompiledAbove ||
+           step.stream.device().is_cpu() || takeover::settings.is_on_gpus;
+  }
+
+  // What is loaded from a memory that is written must be what it held before.
+  static bool keep_order(const std::vector<Draft>& drafts) {
+    for (auto storing = drafts.begin(); storing != drafts.end(); ++storing) {
+      for (auto loading = storing; loading != drafts.end(); ++loading) {
+        for (const Access& stored : storing->outputs) {
+          for (const Access& loaded : loading->inputs) {
+            if (stored.node != loaded.node || (loading == storing && stored == loaded)) continue;
+            if (stored.over(storing->sizes).may_overlap(loaded.over(loading->sizes))) return false;
+          }
+        }
+      }
+    }
+    return true;
+  }
+
+  void replay(const Nodes& roots, Log::Left::Reason reason) {
+    if (log) log->add(roots, reason);
+    Replay(memories, roots);
+  }
+
+  // False, and nothing done, unless every kernel is ready.
+  bool launch(const Nodes& roots, const std::vector<Draft>& drafts) {
+    const at::Device device = roots[0]->step->stream.device();
+    std::vector<at::DataPtr> results(roots.size());
+    try {
+      for (size_t i = 0; i < roots.size(); ++i) {
+        const Step& step = *roots[i]->step;
+        roots[i]->mark = i;
+        if (step.target) step.target->node->storage.mutable_data();  // Ends any copy-on-write.
+        if (!step.target) results[i] = allocator_of(device)->allocate(step.result.bytes());
+      }
+    } catch (const c10::Error&) {
+      return false;  // Step by step, the writes before the one that fails are made.
+    }
+    const auto data_of = [&](const Node* node) {
+      const void* const data = node->step ? results[node->mark].get() : node->storage.data();
+      return static_cast<char*>(const_cast<void*>(data));
+    };
+
+    c10::SmallVector<std::pair<Program*, std::unique_ptr<Plan>>, 2> launches;
+    bool are_ready = true;
+    for (const Draft& draft : drafts) {
+      // The functor's own types say all, so the common dtype is one that rounds none of them.
+      auto& [program, plan] = launches.emplace_back(&workshop.program_of(draft.code), new Plan(DType::Float64));
+      fill(*plan, draft, data_of);
+      are_ready &= workshop.is_ready(*program, draft, *plan, device);
+      if (log) log->add(*program, draft, device);
+    }
+    if (!are_ready) return false;
+
+    const auto profiled = python::profile("fuse", {});
+    for (size_t i = 0; i < drafts.size(); ++i)
+      launches[i].first->kernels.launch(*launches[i].second, drafts[i].numbers.data(), device);
+    for (size_t i = 0; i < roots.size(); ++i) {
+      if (!roots[i]->step->target) memories.settle(roots[i], std::move(results[i]));
+    }
+    return true;
+  }
+};
+
+}  // namespace add2::fuse

@@ -1,0 +1,54 @@
+// What `explain` is told about a call.
+#pragma once
+
+#include "workshop.h"
+
+namespace add2::fuse {
+
+struct Log {
+  struct Kernel {
+    Program* program;
+    at::Device device;
+    std::vector<std::string> operators;
+    int line, inputs, outputs;
+    int64_t bytes, eager_bytes;
+  };
+
+  // A call that torch ran.
+  struct Left {
+    enum class Reason { NotPointwise, NotExact, Alone, Overlapping };
+
+    std::string name;
+    Reason reason;
+  };
+
+  std::function<int()> line;  // Numbers the line of the user's code that is running.
+  std::vector<Kernel> kernels;
+  std::vector<Left> left;
+  int64_t eager_bytes = 0, bytes = 0;  // Of the recorded calls.
+
+  void add(Program& program, const Draft& draft, at::Device device) {
+    Kernel kernel{&program, device, {}, -1, int(draft.inputs.size()), int(draft.outputs.size()), draft.bytes(), 0};
+    std::vector<const Step*> seen;
+    for (const Step* step : draft.origins) {
+      if (!step || std::count(seen.begin(), seen.end(), step)) continue;
+      seen.push_back(step);
+      kernel.operators.push_back(Trial::name_of(step->invocation->op));
+      kernel.eager_bytes += step->eager_bytes();
+      kernel.line = step->line;
+    }
+    bytes += kernel.bytes;
+    kernels.push_back(std::move(kernel));
+  }
+
+  void add(const Nodes& roots, Left::Reason reason) {
+    for (const NodePointer& node : steps_behind(roots)) {
+      left.push_back({Trial::name_of(node->step->invocation->op), reason});
+      bytes += node->step->eager_bytes();
+    }
+  }
+};
+
+inline thread_local Log* log = nullptr;
+
+}  // namespace add2::fuse

@@ -1,0 +1,386 @@
+// Reads a call of an ATen operator into a Step, by torch's rules for dtypes, shapes and strides.
+// Whatever is in doubt is declined: torch then runs the call, or raises its own error.
+#pragma once
+
+#include <ATen/ScalarOps.h>
+
+#include "../takeover/joining.h"
+#include "add2/torch/call.h"
+#include "memory.h"
+#include "operators.h"
+
+namespace add2::fuse {
+
+class Reading;
+
+// What is known of one overload.
+struct Reader {
+  bool (Reading::*read)() = nullptr;
+  const Row* row = nullptr;
+  int target = -1;     // The argument that it writes.
+  uint32_t masks = 0;  // Bit i: argument i is a bool that does not count in promotion.
+};
+
+// Tests set it, to check dtypes and strides without a GPU. The values then come from torch.
+inline bool records_inexact_calls = false;
+
+inline bool is_number(const Tensor& tensor) {
+  return is_wrapped_number(tensor) && tensor.is_cpu() && engine_dtype(tensor.scalar_type());
+}
+
+inline bool is_recordable(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.numel() == 0 || tensor.is_complex()) return false;
+  if (is_wrapped_number(tensor)) return false;
+  return PromisedTensor::of(tensor) ||
+         (is_plain(tensor) && bytes_needed(tensor) <= bytes_held(tensor) &&
+          Range(tensor, 0).begin % tensor.element_size() == 0);
+}
+
+class Reading {
+ public:
+  // With `raises`, a call whose shapes or dtypes are plainly wrong is an error at once.
+  Reading(const Reader& reader, Arguments arguments, bool raises)
+      : reader_(reader), arguments_(arguments), raises_(raises) {}
+
+  // Null if the call is declined. Its operands have no nodes yet.
+  std::unique_ptr<Step> step() {
+    if (reader_.target >= 0) {
+      target = &arguments_[reader_.target].toTensor();
+      if (!is_recordable(*target) || may_overlap_itself(*target)) return nullptr;
+      if (target->is_inference() && !c10::InferenceMode::is_enabled()) return nullptr;
+      device_ = target->device();
+    }
+    return (this->*reader_.read)() ? std::move(step_) : nullptr;
+  }
+
+  c10::SmallVector<std::pair<int, const Tensor*>, 4> operands;  // With the number of its argument.
+  const Tensor* target = nullptr;
+
+  bool pointwise() {
+    const Row& row = *reader_.row;
+    c10::SmallVector<Argument, 4> inputs, promoted;
+    c10::SmallVector<Tensor, 4> numbers;
+    c10::SmallVector<at::Scalar, 3> members;
+    for (int i = 0; i < int(arguments_.size()); ++i) {
+      const c10::IValue& argument = arguments_[i];
+      if (argument.isTensor() && (i == 0 || i != reader_.target)) {
+        inputs.push_back({"", argument.toTensor(), false, bool(reader_.masks >> i & 1)});
+        if (!is_number(argument.toTensor()) && !add_operand(i, argument.toTensor())) return false;
+      } else if (argument.isScalar() && i < row.operands) {
+        if (argument.toScalar().isSymbolic() || argument.toScalar().isComplex()) return false;
+        inputs.push_back({"", numbers.emplace_back(at::native::wrapped_scalar_tensor(argument.toScalar()))});
+      } else if (argument.isScalar() && !argument.isBool()) {
+        members.push_back(argument.toScalar());
+      } else if (argument.isBool() && row.choose != choices::leaky_relu_backward) {
+        return false;
+      }
+    }
+    if (operands.empty() || !may_round(row.traits & kExactOnCpus)) return false;
+
+    // Unless the operator promotes, its numbers have no say in the dtype.
+    for (const Argument& input : inputs) {
+      if (input.is_mask && input.tensor.scalar_type() != at::kBool) return false;
+      if (!input.is_mask && (row.traits & kPromotes || !is_number(input.tensor)))
+        promoted.push_back(input);
+    }
+    const at::ScalarType common = common_dtype(promoted);
+    if (!takes(row.traits, promoted, common)) return false;
+
+    Pointwise formula{row.functor, common, row.traits & kGivesBool ? at::kBool : common};
+    formula.is_costly = row.traits & kCostly;
+    int operand = 0;
+    for (const Argument& input : inputs) {
+      if (!is_number(input.tensor)) {
+        formula.inputs.push_back({operand++, input.is_mask});
+      } else if (!add_number(formula, number_in(input.tensor))) {
+        return false;
+      }
+    }
+    for (const at::Scalar& member : members) {
+      if (!fits(member, common)) return false;
+      formula.members.emplace_back(member, at::toOpMathType(common));
+    }
+    Choice choice{arguments_, is_on_cpu(), formula};
+    if (row.choose && !row.choose(choice)) return false;
+    if (is_on_cpu() && row.traits & kKeepsPrecision && !rounds_as_cuda(inputs, common)) return false;
+
+    at::DimVector shape;
+    for (const Argument& input : inputs) {
+      if (!broadcast(shape, input.tensor.sizes())) return false;
+    }
+    if (target) {
+      const bool is_cast = formula.gives != target->scalar_type() || common != formula.gives;
+      TORCH_CHECK(!raises_ || c10::canCast(formula.gives, target->scalar_type()), "result type ",
+                  formula.gives, " can't be cast to the desired output type ", target->scalar_type());
+      const bool may_cast = row.traits & kKeepsPrecision && c10::isFloatingType(common) &&
+                            target->is_floating_point();
+      return (!is_cast || may_cast) && write(std::move(formula), shape);
+    }
+    const at::ScalarType gives = formula.gives;
+    if (choice.is_contiguous) return make(std::move(formula), gives, shape, {});
+    if (row.traits & kFollowsFirstAlone)
+      return make(std::move(formula), gives, shape, preserved_strides(inputs[0].tensor));
+    // torch gives a threshold to its kernel, not to its iterator.
+    if (!(row.traits & kPromotes) && is_number(inputs.back().tensor)) inputs.pop_back();
+    c10::SmallVector<Argument, 4> reversed;
+    if (row.traits & kFollowsLastFirst) reversed.append(inputs.rbegin(), inputs.rend());
+    return make(std::move(formula), gives, shape,
+                output_strides(reversed.empty() ? inputs : reversed, shape, common, *device_));
+  }
+
+  // _to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format)
+  bool cast() {
+    const Tensor& self = arguments_[0].toTensor();
+    const auto device = arguments_[3].toOptional<at::Device>();
+    if (!is_ordinary(arguments_[2], arguments_[4]) || (device && *device != self.device()))
+      return false;
+    const auto dtype = arguments_[1].toOptional<at::ScalarType>();
+    return copy_of(self, dtype.value_or(self.scalar_type()), arguments_[6]);
+  }
+
+  bool clone() {
+    const Tensor& self = arguments_[0].toTensor();
+    return copy_of(self, self.scalar_type(), arguments_[1]);
+  }
+
+  bool copy() {
+    const Tensor& source = arguments_[1].toTensor();
+    const at::ScalarType dtype = target->scalar_type();
+    at::DimVector shape(target->sizes());
+    return add_operand(1, source) && converts(source.scalar_type(), dtype) &&
+           broadcast(shape, source.sizes()) && write(Pointwise{nullptr, dtype, dtype, {{0}}}, shape);
+  }
+
+  // fill_(self, value) and zero_(self)
+  bool fill() {
+    const at::Scalar value = arguments_.size() > 1 ? arguments_[1].toScalar() : 0;
+    const at::ScalarType dtype = target->scalar_type();
+    return fits(value, dtype) && write(constant(value, dtype), target->sizes());
+  }
+
+  // scalar_tensor(value, dtype, layout, device, pin_memory), as `where` makes of a number.
+  bool scalar_tensor() {
+    const auto dtype = arguments_[1].toOptional<at::ScalarType>();
+    device_ = arguments_[3].toOptional<at::Device>();
+    if (!dtype || !device_ || !is_ordinary(arguments_[2], arguments_[4])) return false;
+#ifndef ADD2_WITH_CUDA
+    if (!device_->is_cpu()) return false;
+#endif
+    const at::Scalar value = arguments_[0].toScalar();
+    return device_->is_cpu() != device_->has_index() && engine_dtype(*dtype) &&
+           fits(value, *dtype) && make(constant(value, *dtype), *dtype, {}, {});
+  }
+
+  bool cat() { return join(/*stacks=*/false); }
+  bool stack() { return join(/*stacks=*/true); }
+
+  // select_backward(grad, sizes, dim, index)
+  bool select_backward() {
+    const auto whole = gradients_home();
+    if (!whole) return false;
+    Join join{*whole, at::maybe_wrap_dim(arguments_[2].toInt(), whole->sizes.size())};
+    const int64_t length = whole->sizes[join.dim];
+    if (std::abs(2 * arguments_[3].toInt() + 1) > 2 * length) return false;
+    return among_zeros(std::move(join), (arguments_[3].toInt() + length) % length,
+                       with_dim(Layout::of(arguments_[0].toTensor()), join.dim), *whole);
+  }
+
+  // slice_backward(grad, sizes, dim, start, end, step)
+  bool slice_backward() {
+    const auto whole = gradients_home();
+    Layout part = Layout::of(arguments_[0].toTensor());
+    if (!whole || part.sizes.size() != whole->sizes.size()) return false;
+    Join join{*whole, at::maybe_wrap_dim(arguments_[2].toInt(), whole->sizes.size())};
+    const int64_t length = whole->sizes[join.dim], step = arguments_[5].toInt();
+    const auto bound = [&](int i) {
+      const int64_t index = arguments_[i].toInt();
+      return clamped<int64_t>(index < 0 ? index + length : index, 0, length);
+    };
+    const int64_t start = bound(3);
+    if (step < 1 || part.sizes[join.dim] != ceil_div(bound(4) - start, step)) return false;
+    if (step == 2 && start < 2 && length == 2 * part.sizes[join.dim]) {
+      join.whole = with_dim(join.whole, join.dim + 1);
+      join.whole.sizes[join.dim] /= 2, join.whole.sizes[join.dim + 1] = 2;
+      join.whole.strides = at::DimVector(c10::contiguous_strides(join.whole.sizes));
+      part = with_dim(part, ++join.dim);
+    } else if (step != 1) {
+      return false;
+    }
+    return among_zeros(std::move(join), start, part, *whole);
+  }
+
+ private:
+  static constexpr size_t kMaxParts = 8;
+
+  bool is_on_cpu() const { return device_->is_cpu() && !records_inexact_calls; }
+  bool may_round(bool is_exact_on_cpus) const { return is_exact_on_cpus || !is_on_cpu(); }
+
+  bool add_operand(int argument, const Tensor& tensor) {
+    if (!is_recordable(tensor) || tensor.device() != device_.value_or(tensor.device())) return false;
+    device_ = tensor.device();
+    operands.emplace_back(argument, &tensor);
+    return true;
+  }
+
+  // A result whose dtype is the default one is declined, since that may change before it is due.
+  static bool takes(uint32_t traits, c10::ArrayRef<Argument> inputs, at::ScalarType common) {
+    bool has_float = false;
+    for (const Argument& input : inputs) {
+      const at::ScalarType dtype = input.tensor.scalar_type();
+      if (dtype == at::kBool && !(traits & kBools)) return false;
+      if (dtype != common && !(traits & kPromotes)) return false;
+      has_float |= c10::isFloatingType(dtype) && !is_number(input.tensor);
+    }
+    if (c10::isComplexType(common)) return false;
+    return c10::isFloatingType(common) ? has_float && !(traits & kBits) : traits & kIntegers;
+  }
+
+  bool add_number(Pointwise& formula, const at::Scalar& value) const {
+    const std::string_view name = reader_.row->name;
+    const bool is_wide = reader_.row->traits & kKeepsPrecision && c10::isFloatingType(formula.common) &&
+                         (!is_on_cpu() || name == "mul" || name == "div");
+    if (!is_wide && !fits(value, formula.common)) return false;
+    formula.inputs.push_back(
+        {Number(value, is_wide ? at::toOpMathType(formula.common) : formula.common), is_wide});
+    return true;
+  }
+
+  // On the CPU, torch has rules of its own for one element beside a 16-bit tensor.
+  static bool rounds_as_cuda(c10::ArrayRef<Argument> inputs, at::ScalarType common) {
+    const Tensor& other = inputs[1].tensor;
+    const bool is_uncast = !is_number(other) && span_of(other) == 1 && other.scalar_type() != common;
+    return !c10::isReducedFloatingType(common) || !(is_uncast || is_number(inputs[0].tensor));
+  }
+
+  // A float that does not fit an integer gives whatever the compiler made of it.
+  static bool converts(at::ScalarType from, at::ScalarType to) {
+    return engine_dtype(to) && !c10::isComplexType(to) &&
+           !(c10::isFloatingType(from) && c10::isIntegralType(to, /*includeBool=*/false));
+  }
+
+  static bool is_ordinary(const c10::IValue& layout, const c10::IValue& pins) {
+    return layout.toOptional<at::Layout>().value_or(at::kStrided) == at::kStrided &&
+           !pins.toOptional<bool>().value_or(false);
+  }
+
+  static Pointwise constant(const at::Scalar& value, at::ScalarType dtype) {
+    return {nullptr, dtype, dtype, {{Number(value, dtype)}}};
+  }
+
+  bool broadcast(at::DimVector& shape, at::IntArrayRef sizes) const {
+    if (at::IntArrayRef(shape) == sizes) return true;
+    for (size_t d = 1; !raises_ && d <= std::min(shape.size(), sizes.size()); ++d) {
+      const int64_t a = shape.end()[-d], b = sizes.end()[-d];
+      if (a != b && a != 1 && b != 1) return false;
+    }
+    shape = at::infer_size_dimvector(shape, sizes);
+    return true;
+  }
+
+  static at::DimVector preserved_strides(const Tensor& model) {
+    return model.is_non_overlapping_and_dense()
+               ? at::DimVector(model.strides())
+               : at::DimVector(at::infer_dense_strides(model.sizes(), model.strides()));
+  }
+
+  bool copy_of(const Tensor& self, at::ScalarType dtype, const c10::IValue& wanted) {
+    if (!add_operand(0, self) || !converts(self.scalar_type(), dtype)) return false;
+    const auto format = wanted.toOptional<at::MemoryFormat>().value_or(at::MemoryFormat::Preserve);
+    const auto strides = format == at::MemoryFormat::Preserve ? preserved_strides(self)
+                                                              : strides_in(format, self.sizes());
+    return strides && make(Pointwise{nullptr, dtype, dtype, {{0}}}, dtype, self.sizes(), *strides);
+  }
+
+  static std::optional<at::DimVector> strides_in(at::MemoryFormat format, at::IntArrayRef sizes) {
+    if (format == at::MemoryFormat::Contiguous) return at::DimVector();
+    if (format == at::MemoryFormat::ChannelsLast && sizes.size() == 4)
+      return at::DimVector(c10::get_channels_last_strides_2d(sizes));
+    if (format == at::MemoryFormat::ChannelsLast3d && sizes.size() == 5)
+      return at::DimVector(c10::get_channels_last_strides_3d(sizes));
+    return std::nullopt;
+  }
+
+  static Layout with_dim(Layout layout, int64_t dim) {
+    layout.sizes.insert(layout.sizes.begin() + dim, 1);
+    layout.strides.insert(layout.strides.begin() + dim, 0);
+    return layout;
+  }
+
+  bool join(bool stacks) {
+    c10::SmallVector<const Tensor*, kMaxParts> parts;
+    for (const c10::IValue& part : arguments_[0].toListRef()) {
+      if (parts.size() == kMaxParts || !add_operand(0, part.toTensor())) return false;
+      parts.push_back(&part.toTensor());
+    }
+    const auto joined = takeover::Joining::of(parts, arguments_[1].toInt(), stacks);
+    if (!joined) return false;
+    at::ScalarType dtype = parts[0]->scalar_type();
+    for (const Tensor* part : parts) dtype = c10::promoteTypes(dtype, part->scalar_type());
+    const Layout whole = dense(dtype, joined->shape, *strides_in(joined->format, joined->shape));
+    Join join{whole, joined->dim};
+    for (const Tensor* part : parts) {
+      const Layout layout = stacks ? with_dim(Layout::of(*part), join.dim) : Layout::of(*part);
+      join.parts.push_back({layout.sizes[join.dim], int(join.parts.size()), layout});
+    }
+    return make(std::move(join), whole);
+  }
+
+  std::optional<Layout> gradients_home() {
+    const Tensor& grad = arguments_[0].toTensor();
+    const at::DimVector sizes = arguments_[1].toDimVector();
+    if (!add_operand(0, grad) || sizes.empty() || int64_t(sizes.size()) < grad.dim() ||
+        c10::multiply_integers(sizes) <= 0) {
+      return std::nullopt;
+    }
+    return dense(grad.scalar_type(), sizes, {});
+  }
+
+  bool among_zeros(Join&& join, int64_t start, const Layout& part, const Layout& result) {
+    at::DimVector expected = join.whole.sizes;
+    if (part.sizes.size() != expected.size()) return false;
+    const int64_t length = part.sizes[join.dim];
+    const int64_t rest = std::exchange(expected[join.dim], length) - start - length;
+    if (start > 0) join.parts.push_back({start, -1, part});
+    join.parts.push_back({length, 0, part});
+    if (rest > 0) join.parts.push_back({rest, -1, part});
+    return part.sizes == expected && make(std::move(join), result);
+  }
+
+  // No strides: contiguous.
+  static Layout dense(at::ScalarType dtype, at::IntArrayRef sizes, at::DimVector strides) {
+    if (strides.empty()) strides = at::DimVector(c10::contiguous_strides(sizes));
+    return {dtype, at::DimVector(sizes), std::move(strides)};
+  }
+
+  bool make(Pointwise formula, at::ScalarType dtype, at::IntArrayRef sizes, at::DimVector strides) {
+    return make(std::move(formula), dense(dtype, sizes, std::move(strides)));
+  }
+
+  bool make(decltype(Step::formula) formula, Layout result) {
+    step_.reset(new Step{std::move(formula), std::move(result), current_stream(*device_)});
+    return true;
+  }
+
+  bool write(Pointwise formula, at::IntArrayRef shape) {
+    TORCH_CHECK(!raises_ || reader_.target > 0 || target->sizes() == shape, "output with shape ",
+                target->sizes(), " doesn't match the broadcast shape ", shape);
+    if (target->sizes() != shape) return false;
+    const Layout written = Layout::of(*target);
+    for (const auto& [argument, tensor] : operands) {
+      const Layout read = Layout::of(*tensor);
+      const bool shares = tensor->unsafeGetTensorImpl()->unsafe_storage().is_alias_of(
+          target->unsafeGetTensorImpl()->unsafe_storage());
+      if (shares && !written.is_same(read) && written.may_overlap(read)) return false;
+    }
+    return make(std::move(formula), written.dtype, shape,
+                written.is_dense() ? written.strides : at::DimVector());
+  }
+
+  const Reader& reader_;
+  Arguments arguments_;
+  bool raises_;
+  std::optional<at::Device> device_;
+  std::unique_ptr<Step> step_;
+};
+
+}  // namespace add2::fuse
