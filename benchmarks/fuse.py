@@ -1,12 +1,8 @@
 """Chains of torch operators under add2.fuse, beside eager and torch.compile."""
 
-import importlib.util
 import math
-import runpy
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +12,6 @@ from torch.nn import functional as F
 import add2
 from cases import Maker
 from contests import gpt2_shapes
-from models import infer
 from results import Goal, Results, Row, argument_parser, with_progress
 from timing import (
     Work,
@@ -28,7 +23,6 @@ from timing import (
     race,
     wall_clock,
 )
-from zoo import MODELS
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -107,7 +101,7 @@ def differing(contenders: dict[str, Work]) -> str:
         )
         return max((got != wanted).float().mean().item() for got, wanted in pairs)
 
-    if share("add2"):
+    if share("add2") or share("add2"):  # At the first call, torch runs the steps.
         raise SystemExit("add2.fuse gave a wrong result")
     return f"compile changes {share('compile'):.0%}" if "compile" in contenders else ""
 
@@ -209,29 +203,6 @@ def small_call_row(device: str) -> Row:
     return Row("one call", "five operators, 1024 elements", times, goal=Goal(2, "torch"))
 
 
-def model_row(name: str, device: str, compiles: bool) -> Row:
-    """examples/fused_llm.py changes transformers' classes, so the others are timed before it."""
-    with torch.device(device):
-        model = MODELS[name].create().bfloat16().eval()
-        inputs = MODELS[name].batch_of(
-            MODELS[name].batch if device == "cuda" else 1, torch.bfloat16
-        )
-    steps = {"torch": partial(infer, model, inputs)}
-    if compiles:
-        steps["compile"] = partial(infer, torch.compile(model), inputs)
-    expected = steps["torch"]()[0]
-    others = race({x: wall_clock(step, 3, device) for x, step in steps.items()}, 7)
-    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "fused_llm.py"))
-    example["fuse_model_code"](name.partition("-")[0])
-    with add2.enabled(device):
-        if not torch.equal(steps["torch"]()[0], expected):
-            raise SystemExit(f"add2.fuse changed {name}'s output")
-        ours = race({"add2": wall_clock(steps["torch"], 3, device)}, 7)
-    return Row(
-        "with enable()", name, ours | others, goal=Goal(0.9, "compile") if compiles else None
-    )
-
-
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
@@ -244,12 +215,6 @@ def main() -> None:
         Row("first use, forward and backward", case, {"add2": time}, goal=Goal(1, "seconds"))
         for case, time in first_use(FIRST_USE, device).items()
     ]
-    if importlib.util.find_spec("transformers"):
-        results.rows += [
-            model_row(name, device, options.compile) for name in ("Qwen3-0.6B", "Llama-1B")
-        ]
-    else:
-        print("skipping the models: transformers is not installed", file=sys.stderr)
     results.finish(options.json)
 
 

@@ -1,122 +1,163 @@
-"""Stock models with add2.enable() on and off, and beside torch.compile."""
+"""Stock models in eager mode, under enable(), under fuse as well, and beside torch.compile.
 
+Each model warms up in a process of its own, side by side. They are then timed one at a time.
+"""
+
+import contextlib
+import copy
 import importlib.util
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import add2
-from results import Goal, Results, Row, argument_parser, with_progress
-from timing import Clock, race, synchronize, wall_clock
-from zoo import MODELS, Inputs, first_output
+from results import Goal, Results, Row, argument_parser
+from timing import peak_megabytes, race, synchronize, wall_clock
+from zoo import MODELS, TRAINED, Inputs, first_output
 
 Step = Callable[[], list[Tensor]]
 
 
 @torch.no_grad()
-def infer(model: Callable[..., object], inputs: Inputs) -> list[Tensor]:
+def infer(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     return [first_output(model(**inputs))]
 
 
-def train(model: nn.Module, inputs: Inputs, grad: Tensor) -> list[Tensor]:
-    output = first_output(model(**inputs))
-    gradients = torch.autograd.grad(output, list(model.parameters()), grad, allow_unused=True)
-    return [output, *(x for x in gradients if x is not None)]
+def train(model: nn.Module, inputs: Inputs, seed: Tensor) -> list[Tensor]:
+    output, weights = first_output(model(**inputs)), model.parameters()
+    gradients = torch.autograd.grad(
+        output, [x for x in weights if x.requires_grad], seed, allow_unused=True
+    )
+    return [output.detach(), *(x for x in gradients if x is not None)]
 
 
-def check(step: Step, device: str) -> None:
-    torch.use_deterministic_algorithms(True)
-    expected = step()
-    with add2.enabled(device):
-        actual = step()
-    torch.use_deterministic_algorithms(False)
-    if not all(map(torch.equal, actual, expected)):
-        raise SystemExit("an output or a gradient changed under add2.enable()")
-
-
-def after_switching(clock: Clock, device: str, on: bool) -> float:
+def switched(on: bool, device: str, work: Callable[[], Any]) -> Any:
     """Flipping the switch leaves the host's caches cold, so both sides start with it."""
     with add2.enabled(device):
         if on:
-            return clock()
-    return clock()
+            return work()
+    return work()
 
 
-def measure(
-    step: Step, device: str, seconds: float, compiled: Step | None
-) -> tuple[dict[str, float], str]:
-    """Also returns what there is to say of torch.compile."""
-    check(step, device)
-    clock = wall_clock(step, 3, device)
-    clocks: dict[str, Clock] = {
-        name: partial(after_switching, clock, device, name == "on") for name in ("on", "off")
-    }
-    note = ""
-    if compiled:
-        start = time.perf_counter()
-        (output,) = compiled()
-        synchronize(device)
-        note = f"first call {time.perf_counter() - start:.0f} s, "
-        note += f"{(output != step()[0]).float().mean():.0%} of outputs differ"
-        clocks["compile"] = wall_clock(compiled, 3, device)
-    return race(clocks, max(3, int(seconds * 1e6 / (8 * clock())))), note
+@dataclass(frozen=True)
+class Job:
+    name: str
+    device: str
+    batch: int | None
+    seconds: float
+    compiles: bool
 
+    def steps(self) -> dict[str, Step]:
+        entry = (MODELS | TRAINED)[self.name]
+        dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
+        with torch.device(self.device):
+            model = entry.create().to(dtype).eval()
+            inputs = entry.batch_of(self.batch or entry.batch, dtype)
+        forms: dict[str, Any] = {"add2": add2.fuse(copy.copy(model)), "torch": model, "enable": model}
+        forms |= {"compile": torch.compile(model)} if self.compiles else {}
+        if self.name in MODELS:
+            return {name: partial(infer, form, inputs) for name, form in forms.items()}
+        seed = torch.randn_like(infer(model, inputs)[0])
+        return {name: partial(train, form, inputs, seed) for name, form in forms.items()}
 
-def rows_of(
-    name: str, device: str, batches: list[int] | None, seconds: float, compiles: bool
-) -> list[Row]:
-    entry, gpu, rows = MODELS[name], device == "cuda", []
-    dtype = torch.bfloat16 if gpu else torch.float32
-    with torch.device(device):
-        model = entry.create().to(dtype).eval()
-    for batch in batches or (dict.fromkeys([entry.batch, 1]) if gpu else [1]):
-        with torch.device(device):
-            inputs = entry.batch_of(batch, dtype)
-        is_full, case = batch == entry.batch, f"{name}, batch {batch}"
-        compiled = partial(infer, torch.compile(model), inputs) if compiles and is_full else None
-        times, note = measure(partial(infer, model, inputs), device, seconds, compiled)
-        goal = Goal(entry.goal if is_full else 0.99, "off") if gpu else None
-        rows.append(
-            Row("inference" if is_full else "small batches", case, times, goal=goal, note=note)
-        )
-        if entry.training_goal and is_full:
-            step = partial(train, model, inputs, torch.randn_like(infer(model, inputs)[0]))
-            times, _ = measure(step, device, seconds, None)
-            rows.append(
-                Row("forward and backward", case, times, goal=Goal(entry.training_goal, "off"))
-            )
-    return rows
+    def run(self, name: str, work: Callable[[], Any]) -> Any:
+        return switched(name in ("add2", "enable"), self.device, work)
+
+    def check(self, steps: dict[str, Step]) -> None:
+        """Other back ends of attention do not repeat their own gradients."""
+        trains = self.name in TRAINED
+        with sdpa_kernel(SDPBackend.MATH) if trains else contextlib.nullcontext():
+            torch.backends.cudnn.deterministic = trains
+            expected = steps["torch"]()
+            for name in ("enable", "add2", "add2"):
+                if not all(map(torch.equal, self.run(name, steps[name]), expected)):
+                    raise SystemExit(f"{self.name}: an output or a gradient changed under {name}")
+            torch.backends.cudnn.deterministic = False
+
+    def warm_up(self, steps: dict[str, Step]) -> str:
+        """Returns what there is to say beside the times."""
+        notes, expected = [], steps["torch"]()[0]
+        for name in steps.keys() & {"add2", "compile"}:
+            start = time.perf_counter()
+            output = self.run(name, steps[name])[0]
+            synchronize(self.device)
+            if name == "compile":
+                changed = (output != expected).float().mean()
+                notes.append(f"compile: {time.perf_counter() - start:.0f} s, {changed:.0%} differ")
+        del expected, output
+        self.check(steps)
+        if self.device == "cuda":
+            peaks = (self.run(x, partial(peak_megabytes, steps[x])) for x in ("add2", "torch"))
+            notes.insert(0, "{:,} MB against {:,}".format(*peaks))
+            torch.cuda.empty_cache()
+        return "; ".join(notes)
+
+    def row(self, all_warm: Any, one_at_a_time: Any) -> Row:
+        torch.compiler.config.force_disable_caches = True  # Or earlier runs shorten a first call.
+        try:
+            steps = self.steps()
+            note = self.warm_up(steps)
+        finally:
+            all_warm.wait()
+        with one_at_a_time:
+            clocks = {
+                name: partial(self.run, name, wall_clock(step, 2, self.device))
+                for name, step in steps.items()
+            }
+            times = race(clocks, max(3, int(self.seconds * 1e6 / (12 * clocks["torch"]()))))
+            if self.device == "cuda":
+                torch.cuda.empty_cache()
+        group, share = ("inference", 0.9) if self.name in MODELS else ("training", 0.95)
+        goal = Goal(share, "compile") if self.compiles else Goal(1, "enable")
+        batch = self.batch or (MODELS | TRAINED)[self.name].batch
+        return Row(group, f"{self.name}, batch {batch}", times, goal=goal, note=note)
 
 
 def main() -> None:
+    every = MODELS | TRAINED
     parser = argument_parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
+    parser.add_argument("--models", nargs="+", choices=every, default=list(every), metavar="NAME")
     parser.add_argument(
-        "--compile",
-        nargs="*",
-        choices=MODELS,
-        metavar="NAME",
+        "--compile", nargs="*", choices=every, metavar="NAME",
         help="time torch.compile on these, or on all",
-    )
-    parser.add_argument("--batches", nargs="+", type=int, help="each model's own, and 1")
+    )  # fmt: skip
+    parser.add_argument("--batches", nargs="+", type=int, help="in place of each model's own")
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend timing each row")
+    parser.add_argument("--together", type=int, default=4, help="how many models to hold at once")
     options = parser.parse_args()
 
-    names = [name for name in options.models if importlib.util.find_spec(MODELS[name].library)]
+    names = [name for name in options.models if importlib.util.find_spec(every[name].library)]
     for name in sorted(set(options.models) - set(names)):
-        print(f"skipping {name}: {MODELS[name].library} is not installed", file=sys.stderr)
-    torch.compiler.config.force_disable_caches = True  # Earlier runs would shorten a first call.
-    results = Results.start(options.device)
-    for name in with_progress(names, names):
-        compiles = options.compile is not None and name in (options.compile or MODELS)
-        results.rows += rows_of(name, options.device, options.batches, options.seconds, compiles)
+        print(f"skipping {name}: {every[name].library} is not installed", file=sys.stderr)
+    compiled = () if options.compile is None else options.compile or every
+    batches = options.batches or [None if options.device == "cuda" else 1]
+    jobs = [Job(x, options.device, n, options.seconds, x in compiled) for x in names for n in batches]
+
+    results, spawn = Results.start(options.device), multiprocessing.get_context("spawn")
+    for start in range(0, len(jobs), options.together):
+        some = jobs[start : start + options.together]
+        print(f"[{start + len(some)}/{len(jobs)}]", *(x.name for x in some), file=sys.stderr)
+        with spawn.Manager() as manager, ProcessPoolExecutor(len(some), spawn) as pool:
+            shared = manager.Barrier(len(some)), manager.Lock()
+            for row in [pool.submit(job.row, *shared) for job in some]:
+                if error := row.exception():
+                    print(f"FAILED: {error!r}", file=sys.stderr)
+                else:
+                    results.rows.append(row.result())
         if options.json:  # A whole run takes minutes, and may be interrupted.
             results.write(options.json)
     results.finish(options.json)
+    if len(results.rows) < len(jobs):
+        raise SystemExit("some models failed")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +17,6 @@ class Model:
     build: Callable[[Any], nn.Module]  # Given that library.
     inputs: Callable[[int], Inputs]  # Given the size of a batch.
     batch: int
-    goal: float  # For inference on an H200.
-    training_goal: float | None = None
     channels_last: bool = False
 
     def create(self) -> nn.Module:
@@ -44,24 +42,17 @@ def first_output(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _vision(
-    library: str,
-    key: str,
-    batch: int,
-    goal: float = 0.99,
-    training_goal: float | None = None,
-    channels_last: bool = False,
-) -> Model:
+def _vision(library: str, key: str, batch: int, channels_last: bool = False) -> Model:
     def build(module: Any) -> nn.Module:
         return module.create_model(key) if library == "timm" else module.models.get_model(key)
 
     def images(count: int) -> Inputs:
         return {"x": torch.randn(count, 3, 224, 224)}
 
-    return Model(library, build, images, batch, goal, training_goal, channels_last=channels_last)
+    return Model(library, build, images, batch, channels_last)
 
 
-def _language(kind: str, batch: int, tokens: int, *goals: float, **config: Any) -> Model:
+def _language(kind: str, batch: int, tokens: int, **config: Any) -> Model:
     def build(module: Any) -> nn.Module:
         usual = {"vocab_size": 8000, "pad_token_id": 0, "use_cache": False}
         layers = {"num_layers": 2} if kind == "t5" else {"num_hidden_layers": 4}
@@ -73,7 +64,7 @@ def _language(kind: str, batch: int, tokens: int, *goals: float, **config: Any) 
         ids = torch.randint(5, 1000, (n, tokens))
         return {"input_ids": ids, **({"decoder_input_ids": ids} if kind == "t5" else {})}
 
-    return Model("transformers", build, inputs, batch, *goals)  # type: ignore[arg-type]
+    return Model("transformers", build, inputs, batch)
 
 
 def _decoder(width: int, hidden: int, heads: int, key_heads: int) -> dict[str, Any]:
@@ -113,7 +104,55 @@ def _sd_vae(module: Any) -> nn.Module:
     )
 
 
+def _flux_inputs(count: int) -> Inputs:
+    return {
+        "hidden_states": torch.randn(count, 4096, 64),
+        "encoder_hidden_states": torch.randn(count, 512, 4096),
+        "pooled_projections": torch.randn(count, 768),
+        "timestep": torch.rand(count),
+        "img_ids": torch.randn(4096, 3),
+        "txt_ids": torch.randn(512, 3),
+    }
+
+
+def _wan_inputs(count: int) -> Inputs:
+    return {
+        "hidden_states": torch.randn(count, 16, 5, 60, 104),
+        "timestep": torch.rand(count),
+        "encoder_hidden_states": torch.randn(count, 512, 4096),
+    }
+
+
+def _with_loss(module: Any) -> nn.Module:
+    config = module.AutoConfig.for_model("qwen3", num_hidden_layers=4, use_cache=False, **_QWEN3)
+    return module.AutoModelForCausalLM.from_config(config)
+
+
+def _with_lora(module: Any) -> nn.Module:
+    config = module.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return module.get_peft_model(_with_loss(importlib.import_module("transformers")), config)
+
+
+def _labelled(count: int) -> Inputs:
+    ids = torch.randint(5, 150_000, (count, 1024))
+    return {"input_ids": ids, "labels": ids}
+
+
+def whole_language_model(name: str, device: str) -> Any:
+    """With all its layers and its vocabulary, in bf16."""
+    library, (kind, sizes) = importlib.import_module("transformers"), _WHOLE[name]
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = library.AutoConfig.for_model(kind, tie_word_embeddings=True, **sizes)
+        return library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
 _QWEN3: dict[str, Any] = {**_decoder(1024, 3072, 16, 8), "head_dim": 128}
+_LLAMA = _decoder(2048, 8192, 32, 8)
+_WHOLE = {
+    "Qwen3-0.6B": ("qwen3", {**_QWEN3, "num_hidden_layers": 28}),
+    "Llama-1B": ("llama", {**_LLAMA, "num_hidden_layers": 16, "vocab_size": 128256}),
+}
 _DEBERTA: dict[str, Any] = {
     **_decoder(768, 3072, 12, 12),
     "relative_attention": True,
@@ -124,24 +163,31 @@ _DEBERTA: dict[str, Any] = {
 
 # fmt: off
 MODELS = {
-    "Qwen3-0.6B": _language("qwen3", 16, 1024, 1.38, 1.24, **_QWEN3),
-    "Qwen3-0.6B, one token": _language("qwen3", 1, 1, 0.99, **_QWEN3),
-    "Llama-1B": _language("llama", 16, 1024, 1.14, **_decoder(2048, 8192, 32, 8)),
-    "Gemma-2-2B": _language("gemma2", 16, 1024, 1.17, **_decoder(2304, 9216, 8, 4)),
-    "T5-base": _language("t5", 32, 512, 1.23, d_model=768, d_ff=3072, num_heads=12),
-    "DeBERTa-v3": _language("deberta-v2", 32, 512, 1.29, **_DEBERTA),
-    "GPT-2": _language("gpt2", 32, 1024, 0.99, vocab_size=50257),
-    "BERT": _language("bert", 64, 512, 0.99),
-    "Whisper encoder": Model("transformers", _whisper, lambda n: {"input_features": torch.randn(n, 80, 3000)}, 32, 1.40),
-    "Swin-T": _vision("timm", "swin_tiny_patch4_window7_224", 256, 1.22, 1.16),
-    "MLP-Mixer B/16": _vision("timm", "mixer_b16_224", 128, 1.41),
-    "EVA-02 B": _vision("timm", "eva02_base_patch14_224", 128, 1.40),
-    "EfficientNet-B0": _vision("timm", "efficientnet_b0", 256, 1.10, 1.20, channels_last=True),
-    "ViT-B": _vision("timm", "vit_base_patch16_224", 128, 0.99),
-    "VGG-16": _vision("torchvision", "vgg16", 128, 1.15),
-    "ConvNeXt-T": _vision("torchvision", "convnext_tiny", 128, 1.03),
-    "ResNet-50": _vision("torchvision", "resnet50", 128, 0.99),
-    "SD VAE decoder": Model("diffusers", _sd_vae, lambda n: {"z": torch.randn(n, 4, 64, 64)}, 4, 1.31),
-    "Wan VAE decoder": Model("diffusers", lambda module: _Decoding(module.AutoencoderKLWan()), lambda n: {"z": torch.randn(n, 16, 3, 60, 104)}, 1, 1.21),
+    "Qwen3-0.6B": _language("qwen3", 16, 1024, **_QWEN3),
+    "Llama-1B": _language("llama", 16, 1024, **_LLAMA),
+    "Gemma-2-2B": _language("gemma2", 16, 1024, **_decoder(2304, 9216, 8, 4)),
+    "GPT-2": _language("gpt2", 32, 1024, vocab_size=50257),
+    "T5-base": _language("t5", 32, 512, d_model=768, d_ff=3072, num_heads=12),
+    "DeBERTa-v3": _language("deberta-v2", 32, 512, **_DEBERTA),
+    "BERT": _language("bert", 64, 512),
+    "Whisper encoder": Model("transformers", _whisper, lambda n: {"input_features": torch.randn(n, 80, 3000)}, 32),
+    "ViT-B": _vision("timm", "vit_base_patch16_224", 128),
+    "Swin-T": _vision("timm", "swin_tiny_patch4_window7_224", 256),
+    "ConvNeXt-T": _vision("timm", "convnext_tiny", 256),
+    "MLP-Mixer B/16": _vision("timm", "mixer_b16_224", 128),
+    "EVA-02 B": _vision("timm", "eva02_base_patch14_224", 128),
+    "EfficientNet-B0": _vision("timm", "efficientnet_b0", 256, channels_last=True),
+    "VGG-16": _vision("torchvision", "vgg16", 128),
+    "ResNet-50": _vision("torchvision", "resnet50", 128),
+    "SD VAE decoder": Model("diffusers", _sd_vae, lambda n: {"z": torch.randn(n, 4, 64, 64)}, 4),
+    "Wan VAE decoder": Model("diffusers", lambda module: _Decoding(module.AutoencoderKLWan()), lambda n: {"z": torch.randn(n, 16, 3, 60, 104)}, 1),
+    "Flux": Model("diffusers", lambda module: module.FluxTransformer2DModel(num_layers=1, num_single_layers=2), _flux_inputs, 1),
+    "Wan 1.3B": Model("diffusers", lambda module: module.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2), _wan_inputs, 1),
+}
+
+TRAINED = {
+    "Qwen3 with its loss": Model("transformers", _with_loss, _labelled, 4),
+    "Qwen3 with LoRA": Model("peft", _with_lora, _labelled, 4),
+    "Swin-T, trained": replace(MODELS["Swin-T"], batch=128),
 }
 # fmt: on

@@ -21,7 +21,6 @@ from torch.utils.checkpoint import checkpoint
 import add2
 import fuzz
 import support
-from add2._fused import FusedModel
 
 # In these, a to c are tensors, m is a mask and n a number.
 EXACT = """
@@ -256,7 +255,7 @@ def agree(a, b):
     return support.same_bits(a, b)
 
 
-def check_case(rng, device, fuse):
+def check_case(rng, device):
     """Returns what became of the program."""
     writes = rng.random() < 0.35
     text = draw_program(rng, device, writes)
@@ -266,7 +265,7 @@ def check_case(rng, device, fuse):
     # At the first call torch runs the steps, and at the second the kernels do.
     for _ in range(2):
         actual = []
-        log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, fuse, *drawn)), lambda: 0)
+        log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, add2.fuse, *drawn)), lambda: 0)
         facts = [[x for x in each if isinstance(x, str)] for each in (actual, expected)]
         assert len(actual) == len(expected) and facts[0] == facts[1], f"{described}\n{facts}"
         for i, pair in enumerate(zip(actual, expected, strict=True)):
@@ -293,8 +292,7 @@ def fuzz_fuse(device, seed, cases, keep_going=False, compiles=True):
         warnings.filterwarnings("error", "add2")
         for case in range(seed, seed + cases):
             try:
-                fuse = add2.fuse if compiles else FusedModel
-                counts[check_case(random.Random(case), device, fuse)] += 1
+                counts[check_case(random.Random(case), device)] += 1
             except AssertionError as error:
                 if not keep_going:
                     raise

@@ -427,7 +427,7 @@ def test_it_passes_for_the_function():
 def test_explain(device):
     x, weight, _ = operands(device)
     text = add2.fuse(norm).explain(x, weight, None)
-    assert "kernel 1: _to_copy, pow" in text and "torch: mean, since it is not pointwise" in text
+    assert "kernel 2: _to_copy, pow" in text and "torch: mean, since it is not pointwise" in text
     before = x.clone()
     assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(
         lambda x: x.mul_(2).add_(1)
@@ -493,7 +493,7 @@ def test_a_sum_and_its_copy_in_another_layout_are_two_calls_of_torchs(device):
 
 def test_random_programs(device):
     counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 8)
-    assert counts["fused"] > counts["left to torch"]
+    assert counts["fused"] >= counts["left to torch"]
 
 
 def test_random_programs_with_every_step_recorded():

@@ -8,7 +8,6 @@ import torch
 import add2
 from add2 import _runtime
 from add2._elementwise.source import Formula, Pass
-from add2._fused import FusedModel
 from fuzz_fuse import EXACT, ROUNDED, choices
 from support import ROOT, recording_everything
 
@@ -61,7 +60,7 @@ def test_every_operator_that_fuse_records_compiles():
 
     def train():
         for start in range(0, len(steps), 12):
-            FusedModel(program)(steps[start : start + 12]).sum().backward()
+            add2.fuse(program)(steps[start : start + 12]).sum().backward()
 
     with recording_everything():
         log = add2._C.fuse_log(train, lambda: 0)

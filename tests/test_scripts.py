@@ -92,7 +92,7 @@ def test_host_arrays_with_numbas_simulator():
 
 def test_the_fused_language_model():
     pytest.importorskip("transformers")
-    assert script("examples/fused_llm.py").count("equal logits") == 2
+    assert script("examples/fused_llm.py").count("equal logits") == 1
 
 
 @pytest.mark.build

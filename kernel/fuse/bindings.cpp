@@ -76,8 +76,8 @@ const OnImport bindings(+[](py::module_& module) {
   bind_log(module);
 
   // For the tests. Every kernel is then compiled and checked anew.
-  module.def("fuse_rig", [](bool inexact) {
-    records_inexact_calls = inexact;
+  module.def("fuse_rig", [](bool plays_gpu) {
+    cpu_plays_gpu = plays_gpu;
     Locked(), Tape::get().executor.workshop.forget();
   });
 });

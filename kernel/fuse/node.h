@@ -12,6 +12,9 @@
 
 namespace add2::fuse {
 
+// For tests without a GPU: the CPU records all that a GPU would, and torch runs every step.
+inline bool cpu_plays_gpu = false;
+
 struct Node;
 struct Promise;
 using NodePointer = std::shared_ptr<Node>;

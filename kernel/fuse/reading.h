@@ -21,9 +21,6 @@ struct Reader {
   uint32_t masks = 0;  // Bit i: argument i is a bool that does not count in promotion.
 };
 
-// Tests set it, to check dtypes and strides without a GPU. The values then come from torch.
-inline bool records_inexact_calls = false;
-
 inline bool is_number(const Tensor& tensor) {
   return is_wrapped_number(tensor) && tensor.is_cpu() && engine_dtype(tensor.scalar_type());
 }
@@ -212,7 +209,7 @@ class Reading {
  private:
   static constexpr size_t kMaxParts = 8;
 
-  bool is_on_cpu() const { return device_->is_cpu() && !records_inexact_calls; }
+  bool is_on_cpu() const { return device_->is_cpu() && !cpu_plays_gpu; }
   bool may_round(bool is_exact_on_cpus) const { return is_exact_on_cpus || !is_on_cpu(); }
 
   bool add_operand(int argument, const Tensor& tensor) {

@@ -44,7 +44,7 @@ class Workshop {
     Program::Standing& standing = program.on(device);
     const cuda::Routes needed = program.kernels.routes_for(plan, device);
     if ((needed & ~standing.trusted) == 0) return true;
-    if (needed & standing.rejected) return false;
+    if (needed & standing.rejected || (cpu_plays_gpu && device.is_cpu())) return false;
     for (int i = 0; i < cuda::kRouteCount; ++i) {
       const cuda::Route route{i};
       if (cuda::routes(route) & needed & ~standing.ordered)
