@@ -47,7 +47,14 @@ class Fused(Generic[Parameters, Result]):
         """torch.export and torch.fx read a forward method's code, and a scheduler a step's parts."""
         if name == "__func__":
             return type(self)(self._function.__func__)  # type: ignore[attr-defined]
-        parts = "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__", "__self__"
+        parts = (
+            "__code__",
+            "__defaults__",
+            "__kwdefaults__",
+            "__globals__",
+            "__closure__",
+            "__self__",
+        )
         if name not in parts:
             raise AttributeError(name)
         return getattr(self._function, name)
@@ -132,7 +139,9 @@ def _fuse_module(module: Model) -> Model:
             _replicate_for_data_parallel=functools.partial(_replicate, module),
         )
         # A submodule may have either name.
-        methods = {name: functools.partial(_method, name, module) for name in ("explain", "foreach")}
+        methods = {
+            name: functools.partial(_method, name, module) for name in ("explain", "foreach")
+        }
         own = {*dir(type(module)), *module._modules, *module._parameters, *module._buffers}
         vars(module).update({name: x for name, x in methods.items() if name not in own})
     return module
@@ -150,5 +159,7 @@ def fuse(function: Any) -> Any:
     if isinstance(function, nn.Module):
         return _fuse_module(function)
     if not callable(function):
-        raise TypeError(f"add2.fuse: expected a function or a module, not {type(function).__name__}")
+        raise TypeError(
+            f"add2.fuse: expected a function or a module, not {type(function).__name__}"
+        )
     return Fused(function)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import add2
 from models import switched
-from results import Goal, Results, Row, argument_parser
+from results import Goal, Results, Row, argument_parser, with_progress
 from timing import Work, device_clock, first_use, peak_megabytes, race, wall_clock
 from zoo import whole_language_model
 
@@ -58,9 +58,14 @@ class Bench:
             else:
                 model(ids, use_cache=False, logits_to_keep=1)
 
-        works: dict[str, Work] = {"add2": partial(step, self.fused), "torch": partial(step, self.eager)}
+        works: dict[str, Work] = {
+            "add2": partial(step, self.fused),
+            "torch": partial(step, self.eager),
+        }
         times = self.race(works, 1, 3)
-        peaks = (switched(x == "add2", self.device, partial(peak_megabytes, works[x])) for x in works)
+        peaks = (
+            switched(x == "add2", self.device, partial(peak_megabytes, works[x])) for x in works
+        )
         case = "a training step" if trains else "a forward pass"
         return Row("8 x 1024 tokens", case, times, note="{:,} MB against {:,}".format(*peaks))
 
@@ -95,15 +100,22 @@ class Bench:
             "torch": partial(generate, self.eager, lengths),
         }
         times = {name: x / tokens for name, x in self.race(works, 1, 3).items()}
-        return Row("batch 1", "a token of generate, at new lengths", times, goal=Goal(0.95, "torch"))
+        return Row(
+            "batch 1", "a token of generate, at new lengths", times, goal=Goal(0.95, "torch")
+        )
 
     @torch.no_grad()
     def short_forward(self) -> Row:
         ids = self.ids(1, 16)
         if not all(torch.equal(self.fused(ids).logits, self.eager(ids).logits) for _ in range(2)):
             raise SystemExit("add2.fuse changed the logits")
-        works: dict[str, Work] = {"add2": partial(self.fused, ids), "torch": partial(self.eager, ids)}
-        return Row("batch 1", "a forward pass of 16 tokens", self.race(works, 2, 7), goal=Goal(1, "torch"))
+        works: dict[str, Work] = {
+            "add2": partial(self.fused, ids),
+            "torch": partial(self.eager, ids),
+        }
+        return Row(
+            "batch 1", "a forward pass of 16 tokens", self.race(works, 2, 7), goal=Goal(1, "torch")
+        )
 
 
 def two_layouts(device: str) -> Row:
@@ -145,9 +157,19 @@ def main() -> None:
         Row("first call", case, {"add2": time}, goal=Goal(2, "seconds"))
         for case, time in first_use(script, "cuda").items()
     ]
-    results.rows += [bench.memory(trains=False), bench.memory(trains=True), bench.new_lengths()]
-    results.rows += [bench.growing_cache(), bench.short_forward()]
-    results.rows += [two_layouts("cuda"), long_loop("cuda")]
+    makers = {
+        "inference": partial(bench.memory, trains=False),
+        "training": partial(bench.memory, trains=True),
+        "lengths": bench.new_lengths,
+        "generate": bench.growing_cache,
+        "batch 1": bench.short_forward,
+        "layouts": partial(two_layouts, "cuda"),
+        "a loop": partial(long_loop, "cuda"),
+    }
+    for make in with_progress(list(makers.values()), makers):
+        results.rows.append(make())
+        if options.json:
+            results.write(options.json)
     results.finish(options.json)
 
 

@@ -1,16 +1,11 @@
-"""Stock models in eager mode, under enable(), under fuse as well, and beside torch.compile.
-
-Each model warms up in a process of its own, side by side. They are then timed one at a time.
-"""
+"""Stock models in eager mode, under enable(), under fuse as well, and beside torch.compile."""
 
 import contextlib
 import copy
 import importlib.util
-import multiprocessing
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import add2
+from processes import side_by_side
 from results import Goal, Results, Row, argument_parser
-from timing import peak_megabytes, race, synchronize, wall_clock
+from timing import peak_megabytes, race, wall_clock
 from zoo import MODELS, TRAINED, Inputs, first_output
 
 Step = Callable[[], list[Tensor]]
@@ -62,7 +58,11 @@ class Job:
         with torch.device(self.device):
             model = entry.create().to(dtype).eval()
             inputs = entry.batch_of(self.batch or entry.batch, dtype)
-        forms: dict[str, Any] = {"add2": add2.fuse(copy.copy(model)), "torch": model, "enable": model}
+        forms: dict[str, Any] = {
+            "add2": add2.fuse(copy.copy(model)),
+            "torch": model,
+            "enable": model,
+        }
         forms |= {"compile": torch.compile(model)} if self.compiles else {}
         if self.name in MODELS:
             return {name: partial(infer, form, inputs) for name, form in forms.items()}
@@ -80,42 +80,33 @@ class Job:
             expected = steps["torch"]()
             for name in ("enable", "add2", "add2"):
                 if not all(map(torch.equal, self.run(name, steps[name]), expected)):
-                    raise SystemExit(f"{self.name}: an output or a gradient changed under {name}")
+                    raise RuntimeError(f"{self.name}: an output or a gradient changed under {name}")
             torch.backends.cudnn.deterministic = False
 
-    def warm_up(self, steps: dict[str, Step]) -> str:
-        """Returns what there is to say beside the times."""
-        notes, expected = [], steps["torch"]()[0]
-        for name in steps.keys() & {"add2", "compile"}:
-            start = time.perf_counter()
-            output = self.run(name, steps[name])[0]
-            synchronize(self.device)
-            if name == "compile":
-                changed = (output != expected).float().mean()
-                notes.append(f"compile: {time.perf_counter() - start:.0f} s, {changed:.0%} differ")
-        del expected, output
+    def warm_up(self) -> Callable[[], Row]:
+        steps, notes = self.steps(), []
+        if self.compiles:
+            expected, start = steps["torch"]()[0], time.perf_counter()
+            changed = (steps["compile"]()[0] != expected).float().mean().item()
+            notes.append(f"compile: {time.perf_counter() - start:.0f} s, {changed:.0%} differ")
+            del expected
         self.check(steps)
+        for name, step in steps.items():
+            self.run(name, step)
         if self.device == "cuda":
             peaks = (self.run(x, partial(peak_megabytes, steps[x])) for x in ("add2", "torch"))
             notes.insert(0, "{:,} MB against {:,}".format(*peaks))
             torch.cuda.empty_cache()
-        return "; ".join(notes)
+        return partial(self.measure, steps, "; ".join(notes))
 
-    def row(self, all_warm: Any, one_at_a_time: Any) -> Row:
-        torch.compiler.config.force_disable_caches = True  # Or earlier runs shorten a first call.
-        try:
-            steps = self.steps()
-            note = self.warm_up(steps)
-        finally:
-            all_warm.wait()
-        with one_at_a_time:
-            clocks = {
-                name: partial(self.run, name, wall_clock(step, 2, self.device))
-                for name, step in steps.items()
-            }
-            times = race(clocks, max(3, int(self.seconds * 1e6 / (12 * clocks["torch"]()))))
-            if self.device == "cuda":
-                torch.cuda.empty_cache()
+    def measure(self, steps: dict[str, Step], note: str) -> Row:
+        clocks = {
+            name: partial(self.run, name, wall_clock(step, 2, self.device))
+            for name, step in steps.items()
+        }
+        times = race(clocks, max(3, int(self.seconds * 1e6 / (12 * clocks["torch"]()))))
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
         group, share = ("inference", 0.9) if self.name in MODELS else ("training", 0.95)
         goal = Goal(share, "compile") if self.compiles else Goal(1, "enable")
         batch = self.batch or (MODELS | TRAINED)[self.name].batch
@@ -140,19 +131,13 @@ def main() -> None:
         print(f"skipping {name}: {every[name].library} is not installed", file=sys.stderr)
     compiled = () if options.compile is None else options.compile or every
     batches = options.batches or [None if options.device == "cuda" else 1]
-    jobs = [Job(x, options.device, n, options.seconds, x in compiled) for x in names for n in batches]
+    jobs = [
+        Job(x, options.device, n, options.seconds, x in compiled) for x in names for n in batches
+    ]
 
-    results, spawn = Results.start(options.device), multiprocessing.get_context("spawn")
-    for start in range(0, len(jobs), options.together):
-        some = jobs[start : start + options.together]
-        print(f"[{start + len(some)}/{len(jobs)}]", *(x.name for x in some), file=sys.stderr)
-        with spawn.Manager() as manager, ProcessPoolExecutor(len(some), spawn) as pool:
-            shared = manager.Barrier(len(some)), manager.Lock()
-            for row in [pool.submit(job.row, *shared) for job in some]:
-                if error := row.exception():
-                    print(f"FAILED: {error!r}", file=sys.stderr)
-                else:
-                    results.rows.append(row.result())
+    results = Results.start(options.device)
+    for row in filter(None, side_by_side(jobs, options.together)):
+        results.rows.append(row)
         if options.json:  # A whole run takes minutes, and may be interrupted.
             results.write(options.json)
     results.finish(options.json)

@@ -15,7 +15,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import add2
@@ -48,7 +47,8 @@ VIEWS = """
 """
 OTHERS = """
     a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)
-    torch.zeros_like(a); a.data; a.roll(1, 0)
+    torch.zeros_like(a); a.data; a.roll(1, 0); a.sum(-1, True); a.amax(-1, True); a.softmax(-1)
+    a.log_softmax(-1); F.layer_norm(a, a.shape[-1:]); a.mean(-1).unsqueeze(-1)
 """
 # What a program may do besides computing. `fuse` is add2's or nothing, and `see` takes a note.
 FEATURES = """
@@ -215,7 +215,7 @@ def train(function, copies, scene, see):
 def outcome(text, fuse, operands, needs_grad, scene):
     """All that could be seen, in order."""
     seen = []
-    scope = {**globals(), "fuse": fuse, "see": lambda x: (seen.append(x), x)[1]}
+    scope = {**globals(), "F": torch.nn.functional, "fuse": fuse, "see": lambda x: (seen.append(x), x)[1]}
     exec(text, scope)
     copies, memories = map(list, zip(*map(fuzz.private_copy, operands), strict=True))
     for x, needed in zip(copies, needs_grad, strict=True):
@@ -265,7 +265,9 @@ def check_case(rng, device):
     # At the first call torch runs the steps, and at the second the kernels do.
     for _ in range(2):
         actual = []
-        log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, add2.fuse, *drawn)), lambda: 0)
+        log = add2._C.fuse_log(
+            lambda to=actual: to.extend(outcome(text, add2.fuse, *drawn)), lambda: 0
+        )
         facts = [[x for x in each if isinstance(x, str)] for each in (actual, expected)]
         assert len(actual) == len(expected) and facts[0] == facts[1], f"{described}\n{facts}"
         for i, pair in enumerate(zip(actual, expected, strict=True)):

@@ -230,7 +230,9 @@ def compiling(monkeypatch, change):
     """Each new kernel's source passes through `change`. Gives the warnings."""
     for name in ("for_cpu", "for_cuda"):
         real = getattr(_runtime, name)
-        monkeypatch.setattr(_runtime, name, lambda text, *rest, real=real: real(change(text), *rest))
+        monkeypatch.setattr(
+            _runtime, name, lambda text, *rest, real=real: real(change(text), *rest)
+        )
     with recording_everything(inexact=False), warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         yield heard

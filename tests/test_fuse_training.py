@@ -73,7 +73,9 @@ def test_a_checkpoint_may_be_recomputed_in_another_setting(setting, reentrant, d
 def through_its_address(x):
     """As a Triton kernel writes: no operator, and no new version."""
     if x.is_cuda:
-        torch.as_tensor(type("Raw", (), {"__cuda_array_interface__": x.__cuda_array_interface__})()).add_(1)
+        torch.as_tensor(
+            type("Raw", (), {"__cuda_array_interface__": x.__cuda_array_interface__})()
+        ).add_(1)
     else:
         x.numpy().__iadd__(1)
 
@@ -86,7 +88,9 @@ def through_its_address(x):
         lambda x: x.data.mul_(2),
         lambda x: x.cumsum_(0),
         lambda x: torch._foreach_add_([x], 1),
-        lambda x: torch.batch_norm(x.expand(2, -1) + 5, None, None, x, x.clone(), True, 0.5, 1, False),
+        lambda x: torch.batch_norm(
+            x.expand(2, -1) + 5, None, None, x, x.clone(), True, 0.5, 1, False
+        ),
         through_its_address,
     ],
 )

@@ -15,7 +15,7 @@ ROUTES = {
     "scattered_any_dtypes",
     "scattered_any_rank",
     "patches",
-    "rows",
+    "gapped",
     "broadcast",
     "tiled_packs",
     "tiled_elements",

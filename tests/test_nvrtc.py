@@ -10,6 +10,7 @@ from add2 import _runtime
 from add2._elementwise.source import Formula, Pass
 from fuzz_fuse import EXACT, ROUNDED, choices
 from support import ROOT, recording_everything
+from test_reductions import CHAINS, outcome
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -38,7 +39,9 @@ def test_every_route(route, architecture):
     compile_route(route, source, "float", "float", "BFloat16", "float", architecture=architecture)
 
 
-@pytest.mark.parametrize(("architecture", "start"), [(90, b"\x7fELF"), (99, b"\x7fELF"), (990, b"//")])
+@pytest.mark.parametrize(
+    ("architecture", "start"), [(90, b"\x7fELF"), (99, b"\x7fELF"), (990, b"//")]
+)
 def test_a_card_newer_than_nvrtc_gets_the_nearest_machine_code_or_else_ptx(architecture, start):
     source = Formula("x + 1", ("x",), "next").source(Pass.VALUE, 0)
     binary = compile_route("Flat", source, *["float"] * 3, architecture=architecture)
@@ -76,6 +79,26 @@ def test_every_operator_that_fuse_records_compiles():
             inputs = re.findall(r"(\w+) x\d+[,)]", source.partition("const {")[0])
             outputs = ["float"] * int(re.search(r"Functor<\d+, (\d+)>", source)[1])
             compile_route("Scattered", source, "double", *outputs, *inputs)
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_each_chain_that_reduces_compiles_with_its_gradients(name):
+    inputs = [torch.randn(x, requires_grad=True) for x in ((20, 256), (20, 256), 256)]
+    function = CHAINS[name][0] if name != "rms_norm" else CHAINS["mean"][0]  # A CPU has no such kernel.
+    with recording_everything():
+        log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs), int)
+        sources = [kernel.source for kernel in log.kernels if "Orders" in kernel.source]
+    assert sources
+    for source, width in zip(sources, (4, 1), strict=False):
+        assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {width}, 256>", 75)
+
+
+@pytest.mark.parametrize(
+    "kernel", ["softmax_statistics<{}, 4>", "group_moments<{}, 1>", "group_scales<{}>"]
+)
+def test_the_kernels_of_long_rows_compile(kernel):
+    name = "add2::cuda::" + kernel.format("add2::BFloat16")
+    assert _runtime.for_cuda('#include "add2/device/long_rows.h"', name, 90)
 
 
 @pytest.mark.parametrize("kind", Pass)

@@ -46,6 +46,8 @@ try:
     )
     is_installed = True
 except RuntimeError as error:
-    warnings.warn(f"add2.fuse fuses nothing: another library is in its place. {error}", stacklevel=2)
+    warnings.warn(
+        f"add2.fuse fuses nothing: another library is in its place. {error}", stacklevel=2
+    )
     call_function = call_model = call_rows = _simply_call
     is_installed = False

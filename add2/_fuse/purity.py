@@ -19,9 +19,26 @@ from .._extension import C
 
 # Prefixes of the instructions that store, hash, compare identities, catch, or run unseen code.
 _TELLING = (
-    *"STORE_GLOBAL STORE_DEREF STORE_ATTR STORE_SUBSCR STORE_SLICE DELETE_ IS_OP CONTAINS_OP".split(),
-    *"IMPORT_ MAKE_FUNCTION YIELD_ FORMAT_ BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP".split(),
-    *"SETUP_ BEFORE_ PUSH_EXC_INFO LOAD_SPECIAL LOAD_SUPER_ATTR LOAD_BUILD_CLASS".split(),
+    *[
+        "STORE_GLOBAL",
+        "STORE_DEREF",
+        "STORE_ATTR",
+        "STORE_SUBSCR",
+        "STORE_SLICE",
+        "DELETE_",
+        "IS_OP",
+        "CONTAINS_OP",
+    ],
+    *[
+        "IMPORT_",
+        "MAKE_FUNCTION",
+        "YIELD_",
+        "FORMAT_",
+        "BUILD_SET",
+        "BUILD_MAP",
+        "BUILD_CONST_KEY_MAP",
+    ],
+    *["SETUP_", "BEFORE_", "PUSH_EXC_INFO", "LOAD_SPECIAL", "LOAD_SUPER_ATTR", "LOAD_BUILD_CLASS"],
 )
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "numel"}
 _OTHER_SPELLINGS = """

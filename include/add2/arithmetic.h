@@ -37,6 +37,17 @@ ADD2_FN T rounded_sum(T a, T b) {
 #endif
 }
 
+// a / b, correctly rounded, from 1 / b. That holds for a b from 1 to 2^24, and an a that passes the
+// test below: one whose remainder can neither underflow nor overflow.
+ADD2_FN float easy_quotient(float a, float b, float inverse) {
+  const float estimate = rounded_product(a, inverse);
+  return std::fma(std::fma(-estimate, b, a), inverse, estimate);
+}
+
+ADD2_FN bool has_easy_quotients(float a) {
+  return (std::fabs(a) > 1e-22f && std::fabs(a) < 1e37f) || bit_cast<uint32_t>(a) == 0;
+}
+
 // a + b. Of two float64 NaNs a GPU keeps the one that the compiler happened to put first; this
 // keeps a. Narrower NaNs all come out alike.
 template <class T>

@@ -5,6 +5,7 @@
 #include "add2/functors/activations.h"
 #include "add2/functors/logic.h"
 #include "add2/functors/maths.h"
+#include "add2/functors/norms.h"
 
 namespace add2::chain {
 

@@ -1,5 +1,6 @@
-// foreach's short way: where nothing can tell rows apart, one is recorded, and its kernel is launched
-// for them all. add2/_fuse/purity.py has made sure that running the function has no other effect.
+// foreach's short way: where nothing can tell rows apart, one is recorded, and its kernel is
+// launched for them all. add2/_fuse/purity.py has made sure that running the function has no other
+// effect.
 #pragma once
 
 #include <deque>
@@ -14,7 +15,8 @@ class Batches {
   // `call(row)` runs the function. With `by_shape`, it may ask for shapes.
   Batches(const py::list& lists, size_t length, py::handle call, bool by_shape) {
     for (const py::handle list : lists) columns_.emplace_back(list.ptr());
-    const bool are_tensors = std::all_of(columns_.begin(), columns_.end(), [](auto& x) { return bool(x); });
+    const bool are_tensors =
+        std::all_of(columns_.begin(), columns_.end(), [](auto& x) { return bool(x); });
     std::vector<bool> is_batched(length);
     if (are_tensors && !is_observed_by_others() && !python::in_torch_function_mode()) {
       for (std::vector<size_t>& rows : alike_rows(length, by_shape)) {
@@ -57,7 +59,7 @@ class Batches {
     std::vector<size_t> rows;
     at::Device device = at::kCPU;
     Program* program = nullptr;
-    c10::SmallVector<uint64_t, 16> numbers = {};
+    Numbers numbers = {};
     std::vector<size_t> outputs = {}, inputs = {};
     std::vector<at::ScalarType> made = {};
     std::vector<std::optional<size_t>> returned = {};
@@ -77,11 +79,12 @@ class Batches {
       key.clear();
       for (size_t c = 0; fits && c < columns_.size(); ++c) {
         const Tensor& x = at(c, row);
-        fits = is_plain(x) && is_recordable(x) && !has_tangent(x) && x.numel() > 1 && x.sizes() == first.sizes() &&
-               x.is_non_overlapping_and_dense() &&
+        fits = is_plain(x) && is_recordable(x) && !has_tangent(x) && x.numel() > 1 &&
+               x.sizes() == first.sizes() && x.is_non_overlapping_and_dense() &&
                ((x.is_contiguous() && first.is_contiguous()) || x.strides() == first.strides());
         if (fits)
-          key.insert(key.end(), {int(x.scalar_type()), x.get_device(), x.requires_grad(), x.is_inference()});
+          key.insert(key.end(),
+                     {int(x.scalar_type()), x.get_device(), x.requires_grad(), x.is_inference()});
       }
       if (!fits) continue;
       key.push_back(first.is_contiguous());
@@ -96,7 +99,8 @@ class Batches {
   void rehearse(std::vector<size_t> rows, py::handle function) {
     const Locked locked;
     const Call call(Call::Kind::Rows);
-    const auto forget = c10::make_scope_exit([&] { Tape::get().drop_writes(&call); });  // After `result`.
+    const auto forget =
+        c10::make_scope_exit([&] { Tape::get().drop_writes(&call); });  // After `result`.
     py::object result;
     try {
       const Watching watching(true);
@@ -117,7 +121,8 @@ class Batches {
     std::vector<Access> operands;
     Executor& executor = Tape::get().executor;
     for (size_t c = 0; c < columns_.size(); ++c) {
-      const Access column = Access::of(executor.memories.find(at(c, row).storage()).get(), Layout::of(at(c, row)));
+      const Access column =
+          Access::of(executor.memories.find(at(c, row).storage()).get(), Layout::of(at(c, row)));
       if (column.node && std::count(operands.begin(), operands.end(), column)) return false;
       operands.push_back(column);
     }
@@ -127,7 +132,8 @@ class Batches {
 
     std::vector<Piece> pieces;
     for (const NodePointer& write : Tape::get().last_writes()) pieces.push_back(piece_of(write));
-    for (const py::handle item : group.returns_tuple ? py::tuple(result) : py::tuple(py::make_tuple(result))) {
+    for (const py::handle item :
+         group.returns_tuple ? py::tuple(result) : py::tuple(py::make_tuple(result))) {
       std::optional<size_t>& place = group.returned.emplace_back();
       if (item.is_none()) continue;
       const Tensor* const tensor = python::as_tensor(item.ptr());
@@ -197,13 +203,15 @@ class Batches {
         [&](size_t i, size_t k) -> const Tensor& {
           return operand(i, k < outputs ? group.outputs[k] : group.inputs[k - outputs]);
         },
-        [&](const Plan& plan) { group.program->kernels.launch(plan, group.numbers.data(), group.device); });
+        [&](const Plan& plan) { group.program->launch(plan, group.numbers, group.device); });
 
     if (!group.returns_tuple && !group.returned[0]) return;
     for (size_t i = 0; i < group.rows.size(); ++i) {
       py::list items;
-      for (const auto& place : group.returned) items.append(place ? py::cast(operand(i, *place)) : py::none());
-      results[group.rows[i]] = group.returns_tuple ? py::object(py::tuple(items)) : py::object(items[0]);
+      for (const auto& place : group.returned)
+        items.append(place ? py::cast(operand(i, *place)) : py::none());
+      results[group.rows[i]] =
+          group.returns_tuple ? py::object(py::tuple(items)) : py::object(items[0]);
     }
   }
 

@@ -31,10 +31,12 @@ void bind_log(py::module_& module) {
       .def_readonly("name", &Log::Left::name)
       .def_readonly("reason", &Log::Left::reason);
   local<Log::Kernel>(module, "Kernel")
-      .def_property_readonly("source", [](const Log::Kernel& self) { return self.program->kernels.source(); })
-      .def_property_readonly("is_rejected", [](const Log::Kernel& self) {
-        return Locked(), self.program->on(self.device).rejected != 0;
-      })
+      .def_property_readonly("source",
+                             [](const Log::Kernel& self) { return self.program->source(); })
+      .def_property_readonly("is_rejected",
+                             [](const Log::Kernel& self) {
+                               return Locked(), self.program->on(self.device).rejected != 0;
+                             })
       .def_readonly("operators", &Log::Kernel::operators)
       .def_readonly("line", &Log::Kernel::line)
       .def_readonly("inputs", &Log::Kernel::inputs)
@@ -66,7 +68,8 @@ const OnImport bindings(+[](py::module_& module) {
   });
   local<Batches>(module, "Batches")
       .def(py::init([](const py::list& lists, size_t length, py::handle call, bool by_shape) {
-        return torch::wrap_pybind_function([&] { return new Batches(lists, length, call, by_shape); })();
+        return torch::wrap_pybind_function(
+            [&] { return new Batches(lists, length, call, by_shape); })();
       }))
       .def_readonly("rest", &Batches::rest)
       .def("run", py::overload_cast<py::list>(&Batches::run, py::const_));
@@ -83,4 +86,9 @@ const OnImport bindings(+[](py::module_& module) {
 });
 
 }  // namespace
+
+bool run_alone(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  return Recorder::run_alone(op, stack);
+}
+
 }  // namespace add2::fuse

@@ -1,9 +1,9 @@
 // The few functions of torch's that go round its dispatcher: they hand out an address, order
 // streams, or start the backward pass. The recorder must hear of those too.
 //
-// A torch function mode would hear of most, but it costs each call of any function two microseconds,
-// and turns off fast paths that have other bits. So these are given another C function. Their
-// Python objects stay what they are, for all who know them by identity.
+// A torch function mode would hear of most, but it costs each call of any function two
+// microseconds, and turns off fast paths that have other bits. So these are given another C
+// function. Their Python objects stay what they are, for all who know them by identity.
 #pragma once
 
 #include "call.h"
@@ -23,7 +23,8 @@ class Builtins {
     TORCH_CHECK(count_ < kCapacity, "add2: too many built-in functions");
     PyMethodDef*& definition = is_method ? reinterpret_cast<PyMethodDescrObject*>(object)->d_method
                                          : reinterpret_cast<PyCFunctionObject*>(object)->m_ml;
-    Watched& watched = watched_[count_] = {*definition, converted<Function>(definition->ml_meth), effect};
+    Watched& watched =
+        watched_[count_] = {*definition, converted<Function>(definition->ml_meth), effect};
     watched.definition.ml_meth = converted<PyCFunction>(kEntries[count_++]);
     definition = &watched.definition;
   }
@@ -49,7 +50,9 @@ class Builtins {
 
   template <size_t... I>
   static std::array<Function, kCapacity> entries(std::index_sequence<I...>) {
-    return {[](PyObject* self, void* a, void* b, void* c) { return call(watched_[I], self, a, b, c); }...};
+    return {[](PyObject* self, void* a, void* b, void* c) {
+      return call(watched_[I], self, a, b, c);
+    }...};
   }
 
   static PyObject* call(const Watched& watched, PyObject* self, void* a, void* b, void* c) {
@@ -57,10 +60,12 @@ class Builtins {
     const bool runs_backward = watched.effect == Effect::RunsBackward;
     if (runs_backward ? !FusedNodes::exist && !is_watching() : Tape::is_idle()) return run();
     HANDLE_TH_ERRORS
-    if (runs_backward) return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
+    if (runs_backward)
+      return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
     if (watched.effect == Effect::ExposesSelf) {
       const Tensor& tensor = THPVariable_Unpack(self);
-      if (PromisedTensor::of(tensor) || is_plain(tensor)) Locked(), Tape::get().make_way({&tensor}, {&tensor});
+      if (PromisedTensor::of(tensor) || is_plain(tensor))
+        Locked(), Tape::get().make_way({&tensor}, {&tensor});
     } else if (is_watching()) {
       Locked(), Tape::get().keep_all();
     }

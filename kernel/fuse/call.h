@@ -55,8 +55,9 @@ class FusedNodes {
 // Waits for the kernels that a call has ordered, all at once.
 inline void await_kernels(bool is_patient) {
   Workshop& workshop = Tape::get().executor.workshop;
-  py::list futures;
-  if (const Locked locked; workshop.has_new_orders()) futures = workshop.awaited(is_patient);
+  if (const Locked locked; !workshop.has_new_orders()) return;
+  const py::gil_scoped_acquire with_python;
+  const py::list futures = (Locked(), workshop.awaited(is_patient));
   if (futures.empty()) return;
   py::module_::import("concurrent.futures").attr("wait")(futures);
   const Locked locked;
@@ -116,7 +117,8 @@ class Call {
 
   // The call whose own code is running: not a backward pass that it has started.
   static Call* here() {
-    return current && current->node_ == torch::autograd::get_current_node().get() ? current : nullptr;
+    return current && current->node_ == torch::autograd::get_current_node().get() ? current
+                                                                                  : nullptr;
   }
 
   // Returns whether it has made any. Needs a Locked.
@@ -168,9 +170,11 @@ class BackwardPass {
       pending.pop_back();
       has_fused_node_ = has_fused_node_ || FusedNodes::contain(*node);
       if (const auto stream = node->stream())
-        has_several_streams_ |= streams.emplace(stream->device_index(), *stream).first->second != *stream;
+        has_several_streams_ |=
+            streams.emplace(stream->device_index(), *stream).first->second != *stream;
       for (const torch::autograd::Edge& edge : node->next_edges()) {
-        if (edge.function && seen.insert(edge.function.get()).second) pending.push_back(edge.function.get());
+        if (edge.function && seen.insert(edge.function.get()).second)
+          pending.push_back(edge.function.get());
       }
     }
     with_several_streams_ += has_several_streams_;

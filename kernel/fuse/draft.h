@@ -2,6 +2,7 @@
 // call, on the sizes at hand, and so nothing that depends on a size is kept.
 #pragma once
 
+#include "add2/cuda/rowwise.h"
 #include "code.h"
 #include "walk.h"
 
@@ -32,6 +33,13 @@ struct Piece {
     });
   }
 
+  Piece widened(int64_t length) const {
+    const bool has_room = !sizes.empty() && sizes.back() == 1;
+    at::DimVector wide = sizes;
+    has_room ? void(wide.back() = length) : wide.push_back(length);
+    return with(wide, [&](Access& access) { access.strides.resize(wide.size(), 0); });
+  }
+
   Piece sliced(int64_t dim, int64_t start, int64_t stop) const {
     at::DimVector slice = sizes;
     slice[dim] = stop - start;
@@ -46,6 +54,8 @@ struct Piece {
 class Draft {
  public:
   explicit Draft(const Piece& piece) : sizes(piece.sizes) {
+    is_widened_ = std::any_of(piece.stores.begin(), piece.stores.end(),
+                              [&](auto& x) { return repeated_dims(x.to); });
     code.reserve(32), origins.reserve(32);
     c10::SmallVector<int, 4> values;
     for (const Piece::Store& store : piece.stores) {
@@ -57,12 +67,26 @@ class Draft {
       emit(plain(Kind::Store, *engine_dtype(outputs[i].dtype), i, values[i]));
     }
     if (inputs.empty()) load(outputs[0]);  // A functor has at least one. It is never read.
-    pair_up(inputs, Kind::Load), pair_up(outputs, Kind::Store);
+    if (reduces()) {
+      lay_out_rows();
+    } else {
+      pair_up(inputs, Kind::Load), pair_up(outputs, Kind::Store);
+    }
+  }
+
+  bool reduces() const { return reductions_ > 0; }
+
+  // The value of an argument of an operator that reduces; -1 if the kernel does not need it.
+  int place_of(const Invocation& invocation, int argument) const {
+    for (const auto& [own, number, place] : arguments_) {
+      if (own == &invocation && number == argument) return place;
+    }
+    return -1;
   }
 
   bool is_too_large() const {
     return inputs.size() + outputs.size() > kMaxOperands || numbers.size() > kMaxNumbers ||
-           code.size() > kMaxInstructions;
+           code.size() > kMaxInstructions || reductions_ > kMaxReductions;
   }
 
   int64_t bytes() const {
@@ -78,12 +102,13 @@ class Draft {
   Code code;
   std::vector<const Step*> origins;  // Of each instruction, if it is a step's own.
   c10::SmallVector<Access, 6> inputs, outputs;
-  c10::SmallVector<uint64_t, 16> numbers;
+  Numbers numbers;
 
  private:
   using Kind = Instruction::Kind;
 
   static constexpr size_t kMaxInstructions = 400;
+  static constexpr int kMaxReductions = 4;
 
   static Instruction plain(Kind kind, DType dtype, size_t slot, int input = 0) {
     Instruction instruction{nullptr, kind, dtype};
@@ -98,6 +123,8 @@ class Draft {
 
   int load(const Access& access) {
     inputs.push_back(access);
+    const bool is_ragged = !sizes.empty() && access.strides.back() > 1;
+    if (is_ragged && !ragged_under_) ragged_under_ = inside_;
     return emit(plain(Kind::Load, *engine_dtype(access.dtype), inputs.size() - 1));
   }
 
@@ -118,9 +145,88 @@ class Draft {
     for (const auto& [known, place] : values_) {
       if (known == access) return place;
     }
-    const int place = access.node->step ? inlined(access, *access.node->step) : load(access);
+    const Step* const step = access.node->step.get();
+    const bool is_rowwise = step && step->invocation->is_rowwise && !step->is_hidden();
+    const int place = is_rowwise ? result_of_rowwise(access, *step)
+                      : step     ? inlined(access, *step)
+                                 : load(access);
     values_.emplace_back(access, place);
     return place;
+  }
+
+  int value(const Access& access, const Step& step, const Operand& operand) {
+    const int place = value(access);
+    if (step.invocation->is_rowwise && operand.argument >= 0)
+      arguments_.emplace_back(step.invocation.get(), operand.argument, place);
+    return place;
+  }
+
+  // If anything inside an operator must be stored, its outermost result is.
+  int result_of_rowwise(const Access& access, const Step& step) {
+    Node* const outer = std::exchange(inside_, access.node);
+    const int before = reductions_, place = inlined(access, step);
+    inside_ = outer;
+    if (reductions_ > before) last_rowwise_ = access.node;
+    if (obstacle && obstacle->node->step->invocation == step.invocation)
+      obstacle->node = access.node;
+    return place;
+  }
+
+  int reduced(const Access& access, const Step& step, const Walk& walk) {
+    const int64_t length = step.operands[0].layout.sizes.back();
+    const int repeated = repeated_dims(access);
+    if (repeated == 0 && !reduces() && !is_widened_)
+      return stop_at({Obstacle::Cure::Widen, access.node, 0, length});
+    if (repeated != 1 || sizes.back() != length || access.strides.back() != 0)
+      return stop_at({Obstacle::Cure::Store, access.node});
+    Instruction reduction{std::get<Reduction>(step.formula).order, Kind::Reduce,
+                          *engine_dtype(access.dtype)};
+    for (const Operand& operand : step.operands) {
+      Access along = walk.through(operand.node.get(), operand.layout);
+      along.strides.back() = operand.layout.sizes.back() > 1 ? operand.layout.strides.back() : 0;
+      const int place = value(along, step, operand);
+      if (obstacle) return -1;
+      reduction.input[reduction.inputs++] = place;
+    }
+    return ++reductions_, emit(reduction, &step);
+  }
+
+  // Every operand must have one element for a row, or else the row's elements side by side.
+  void lay_out_rows() {
+    int64_t largest = 1;
+    bool suits = sizes.size() <= cuda::kUsualRank + 1;
+    const auto for_each_slot = [&](const auto& body) {
+      for (const auto* side : {&inputs, &outputs}) std::for_each(side->begin(), side->end(), body);
+    };
+    for_each_slot([&](const Access& access) {
+      const Layout layout = access.over(sizes);
+      suits &= access.strides.back() <= 1 &&
+               layout.end() - layout.begin() < INT32_MAX * layout.itemsize();
+      if (access.strides.back()) largest = std::max(largest, layout.itemsize());
+    });
+    if (!suits) {
+      obstacle = {Obstacle::Cure::Store, ragged_under_ ? ragged_under_ : last_rowwise_};
+      for (const Operand& operand : obstacle->node->step->operands) {
+        if (ragged_under_ && operand.argument >= 0 && operand.node->step)
+          obstacle->node = operand.node.get();
+      }
+      return;
+    }
+
+    const int64_t width = cuda::kPackBytes / largest;
+    bool are_aligned = sizes.back() % width == 0;
+    for_each_slot([&](const Access& access) {
+      if (!access.strides.back()) return;
+      are_aligned &= address_of(access) / c10::elementSize(access.dtype) % width == 0 &&
+                     std::none_of(access.strides.begin(), access.strides.end() - 1,
+                                  [&](int64_t x) { return x % width; });
+    });
+    for (Instruction& it : code) {
+      if (it.kind == Kind::Load || it.kind == Kind::Store)
+        it.is_per_row = (it.kind == Kind::Load ? inputs : outputs)[it.slot].strides.back() == 0;
+    }
+    emit(plain(Kind::Rowwise, {}, 0, are_aligned ? width : 1));
+    code.back().input[1] = cuda::most_threads(sizes.back());
   }
 
   int inlined(const Access& access, const Step& step) {
@@ -130,6 +236,7 @@ class Draft {
     Walk walk(access, sizes, join ? join->whole : step.result);
     const Join::Part* part = join && !walk.obstacle ? walk.enter(*join) : nullptr;
     if (walk.obstacle) return stop_at(*walk.obstacle);
+    if (std::holds_alternative<Reduction>(step.formula)) return reduced(access, step, walk);
     if (part && part->operand < 0) return number({0, access.dtype});
     if (part) {
       const Operand& operand = step.operands[part->operand];
@@ -139,14 +246,16 @@ class Draft {
     }
 
     const Pointwise& formula = std::get<Pointwise>(step.formula);
-    if (formula.is_costly && repeats(access)) return stop_at({Obstacle::Cure::Store, access.node});
+    if (formula.is_costly && repeated_dims(access))
+      return stop_at({Obstacle::Cure::Store, access.node});
     Instruction applied{formula.functor, Kind::Apply, *engine_dtype(formula.gives),
                         *engine_dtype(formula.common)};
     for (const Input& input : formula.inputs) {
       const int* const index = std::get_if<int>(&input.source);
       const Operand* const operand = index ? &step.operands[*index] : nullptr;
-      const int place = operand ? value(walk.through(operand->node.get(), operand->layout))
-                                : number(std::get<Number>(input.source));
+      const int place =
+          operand ? value(walk.through(operand->node.get(), operand->layout), step, *operand)
+                  : number(std::get<Number>(input.source));
       if (obstacle) return -1;
       applied.uncast |= input.is_uncast << applied.inputs;
       applied.input[applied.inputs++] = place;
@@ -157,17 +266,21 @@ class Draft {
     return cast(emit(applied, &step), access.dtype);
   }
 
-  bool repeats(const Access& access) const {
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      if (sizes[d] > 1 && access.strides[d] == 0) return true;
-    }
-    return false;
+  int repeated_dims(const Access& access) const {
+    int count = 0;
+    for (size_t d = 0; d < sizes.size(); ++d) count += sizes[d] > 1 && access.strides[d] == 0;
+    return count;
+  }
+
+  // A new result starts at any boundary.
+  static uintptr_t address_of(const Access& access) {
+    return (access.node->step ? 0 : uintptr_t(access.node->storage.data())) +
+           access.offset * c10::elementSize(access.dtype);
   }
 
   static bool can_be_paired(const Access& even) {
     const auto size = c10::elementSize(even.dtype);
-    const auto address = even.node->step ? 0 : uintptr_t(even.node->storage.data());
-    return size <= 4 && (address + even.offset * size) % (2 * size) == 0 &&
+    return size <= 4 && address_of(even) % (2 * size) == 0 &&
            std::count(even.strides.begin(), even.strides.end(), 2) &&
            std::none_of(even.strides.begin(), even.strides.end(), [](auto x) { return x % 2; });
   }
@@ -197,7 +310,19 @@ class Draft {
   }
 
   c10::SmallVector<std::pair<Access, int>, 24> values_;
+  c10::SmallVector<std::tuple<const Invocation*, int, int>, 8> arguments_;
+  int reductions_ = 0;
+  bool is_widened_;
+  // Results of operators that reduce: the one being inlined, the last, and the first to load an
+  // input whose rows are not in one piece.
+  Node *inside_ = nullptr, *last_rowwise_ = nullptr, *ragged_under_ = nullptr;
 };
+
+// Ends a plan whose dimensions have been added, the last first.
+inline void finish(Plan& plan, bool reduces) {
+  if (!reduces) return plan.simplify();
+  for (int d = 0; d < plan.rank; ++d) plan.numel *= plan.dim[d].size;
+}
 
 // The kernels of some results, or else a node that must be computed before them.
 struct Drafts {
@@ -215,6 +340,10 @@ struct Drafts {
     };
     all.reserve(2);
     for (Piece& piece : std::exchange(pending, {})) add(std::move(piece));
+    // Results that are one for each row come first, and then join the rows' own piece.
+    std::stable_sort(pending.begin(), pending.end(), [](const Piece& a, const Piece& b) {
+      return c10::multiply_integers(a.sizes) < c10::multiply_integers(b.sizes);
+    });
     while (!pending.empty() && !needed) {
       const Piece piece = std::move(pending.front());
       pending.erase(pending.begin());
@@ -228,10 +357,16 @@ struct Drafts {
         pending.push_back({piece.sizes, {piece.stores.begin(), middle}});
         pending.push_back({piece.sizes, {middle, piece.stores.end()}});
       } else if (!obstacle) {
-        const Nodes steps = steps_behind(piece.stores[0].of.node->shared_from_this());
+        Nodes steps = steps_behind(piece.stores[0].of.node->shared_from_this());
+        steps.erase(std::remove_if(steps.begin(), steps.end(),
+                                   [](auto& x) { return x->step->is_hidden(); }),
+                    steps.end());
         needed = steps[(steps.size() - 1) / 2].get();
-      } else if (obstacle->cure == Obstacle::Cure::Store || all.size() + pending.size() > kMaxKernels) {
+      } else if (obstacle->cure == Obstacle::Cure::Store ||
+                 all.size() + pending.size() > kMaxKernels) {
         needed = obstacle->node;
+      } else if (obstacle->cure == Obstacle::Cure::Widen) {
+        add(piece.widened(obstacle->size));
       } else if (obstacle->cure == Obstacle::Cure::Unflatten) {
         add(piece.unflattened(obstacle->dim, obstacle->size));
       } else {

@@ -22,7 +22,7 @@ void fill(Plan& plan, const Draft& draft, const DataOf& data_of) {
   }
   for (size_t d = draft.sizes.size(); d-- > 0;)
     plan.add_dim(draft.sizes[d], [&](int k) { return operands[k]->strides[d]; });
-  plan.simplify();
+  finish(plan, draft.reduces());
 }
 
 inline Piece piece_of(const NodePointer& root) {
@@ -99,13 +99,25 @@ class Executor {
     std::vector<Nodes> groups;
     for (const NodePointer& root : family) {
       const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& group) {
-        Layout layout = group[0]->step->result;
-        layout.dtype = root->step->result.dtype;
-        return layout.is_same(root->step->result) && group[0]->step->stream == root->step->stream;
+        return std::all_of(group.begin(), group.end(),
+                           [&](auto& x) { return are_alike(*x->step, *root->step); });
       });
       (alike == groups.end() ? groups.emplace_back() : *alike).push_back(root);
     }
     return groups;
+  }
+
+  // A result with one element for each row goes with the rows.
+  static bool are_alike(const Step& one, const Step& other) {
+    Layout a = one.result, b = other.result;
+    if (one.stream != other.stream) return false;
+    if (a.numel() < b.numel()) std::swap(a, b);
+    b.dtype = a.dtype;
+    if (b.sizes.size() + 1 == a.sizes.size()) b.sizes.push_back(1), b.strides.push_back(0);
+    if (a.sizes.empty() || a.sizes.size() != b.sizes.size() || b.sizes.back() != 1 ||
+        a.strides.back() != 1)
+      return a.is_same(b);
+    return std::equal(a.sizes.begin(), a.sizes.end() - 1, b.sizes.begin());
   }
 
   void compute_together(Nodes roots) {
@@ -116,7 +128,8 @@ class Executor {
                     roots.end());
         if (roots.empty()) return;
         const OnStream on_stream(roots[0]->step->stream);
-        if (roots.size() == 1 && is_for_torch(*roots[0]->step)) return replay(roots, Log::Left::Reason::Alone);
+        if (roots.size() == 1 && is_for_torch(*roots[0]->step))
+          return replay(roots, Log::Left::Reason::Alone);
         std::vector<Piece> pieces;
         for (const NodePointer& root : roots) pieces.push_back(piece_of(root));
         const Drafts drafts(std::move(pieces));
@@ -142,9 +155,17 @@ class Executor {
   // not dense. enable() has those kernels built already.
   static bool is_for_torch(const Step& step) {
     bool is_dense = std::holds_alternative<Pointwise>(step.formula);
+    if (step.invocation->is_rowwise) {
+      const auto is_pending = [](const Operand& x) { return x.argument >= 0 && x.node->step; };
+      const bool is_large =
+          step.result.numel() > cuda::tuning::kCompiledAbove || !takeover::minds_speed();
+      return std::none_of(step.operands.begin(), step.operands.end(), is_pending) &&
+             !(step.invocation->gains_alone && is_large);
+    }
     for (const Operand& operand : step.operands) {
       if (operand.node->step) return false;
-      is_dense &= operand.layout.sizes == step.result.sizes && operand.layout.strides == step.result.strides;
+      is_dense &= operand.layout.sizes == step.result.sizes &&
+                  operand.layout.strides == step.result.strides;
     }
     return is_dense || step.result.numel() <= cuda::tuning::kCompiledAbove ||
            step.stream.device().is_cpu() || takeover::settings.is_on_gpus;
@@ -193,7 +214,8 @@ class Executor {
     bool are_ready = true;
     for (const Draft& draft : drafts) {
       // The functor's own types say all, so the common dtype is one that rounds none of them.
-      auto& [program, plan] = launches.emplace_back(&workshop.program_of(draft.code), new Plan(DType::Float64));
+      auto& [program, plan] =
+          launches.emplace_back(&workshop.program_of(draft.code), new Plan(DType::Float64));
       fill(*plan, draft, data_of);
       are_ready &= workshop.is_ready(*program, draft, *plan, device);
       if (log) log->add(*program, draft, device);
@@ -202,7 +224,7 @@ class Executor {
 
     const auto profiled = python::profile("fuse", {});
     for (size_t i = 0; i < drafts.size(); ++i)
-      launches[i].first->kernels.launch(*launches[i].second, drafts[i].numbers.data(), device);
+      launches[i].first->launch(*launches[i].second, drafts[i].numbers, device);
     for (size_t i = 0; i < roots.size(); ++i) {
       if (!roots[i]->step->target) memories.settle(roots[i], std::move(results[i]));
     }

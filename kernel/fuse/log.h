@@ -28,12 +28,18 @@ struct Log {
   int64_t eager_bytes = 0, bytes = 0;  // Of the recorded calls.
 
   void add(Program& program, const Draft& draft, at::Device device) {
-    Kernel kernel{&program, device, {}, -1, int(draft.inputs.size()), int(draft.outputs.size()), draft.bytes(), 0};
+    Kernel kernel{
+        &program,      device, {}, -1, int(draft.inputs.size()), int(draft.outputs.size()),
+        draft.bytes(), 0};
     std::vector<const Step*> seen;
     for (const Step* step : draft.origins) {
       if (!step || std::count(seen.begin(), seen.end(), step)) continue;
       seen.push_back(step);
-      kernel.operators.push_back(Trial::name_of(step->invocation->op));
+      const auto is_of_call = [&](const Step* other) {
+        return other->invocation == step->invocation;
+      };
+      if (std::count_if(seen.begin(), seen.end(), is_of_call) == 1)
+        kernel.operators.push_back(name_of(step->invocation->op));
       kernel.eager_bytes += step->eager_bytes();
       kernel.line = step->line;
     }
@@ -43,7 +49,7 @@ struct Log {
 
   void add(const Nodes& roots, Left::Reason reason) {
     for (const NodePointer& node : steps_behind(roots)) {
-      left.push_back({Trial::name_of(node->step->invocation->op), reason});
+      if (node->step->output == 0) left.push_back({name_of(node->step->invocation->op), reason});
       bytes += node->step->eager_bytes();
     }
   }

@@ -26,7 +26,7 @@ struct View {
 };
 
 struct Operand : View {
-  int argument;  // Of torch's operator.
+  int argument = -1;  // Of torch's operator, unless it is the result of another of its steps.
   // To notice a write that comes after the recorder has stopped watching.
   c10::VariableVersion counter = c10::VariableVersion::DISABLED;
   uint32_t version = 0;
@@ -73,20 +73,37 @@ struct Join {
   std::vector<Part> parts = {};
 };
 
+// Along the last dimension of its first operand. A second has a scale for each row.
+struct Reduction {
+  const char* order;  // See add2/device/orders.h.
+};
+
+// Past this, torch's softmax deals a row out in vectors. See long_rows.h.
+constexpr int64_t kLongestShortSoftmax = 9216;
+
 // The call as torch would have made it.
 struct Invocation {
   c10::OperatorHandle op;
   torch::jit::Stack arguments;  // Its tensors are left out, or they would stay alive.
   int target = -1;              // The argument that it writes.
+  bool is_rowwise = false;      // It reduces, and has become several steps.
+  bool gains_alone = false;     // Even with nothing before or after, our kernel is the faster.
 };
 
+inline std::string name_of(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return name.rfind("aten::", 0) ? name : name.substr(6);
+}
+
 struct Step {
-  std::variant<Pointwise, Join> formula;
+  std::variant<Pointwise, Join, Reduction> formula;
   Layout result;  // Dense.
   c10::Stream stream;
-  std::optional<Invocation> invocation = {};
+  std::shared_ptr<const Invocation> invocation = {};
   c10::SmallVector<Operand, 2> operands = {};
   std::optional<View> target = {};  // The memory that it overwrites.
+  int output = 0;                   // Which of the operator's results it is; -1 for none.
+  Tensor row_sums = {};             // If they are known without adding.
   int depth = 1;
   bool follows_write = false;     // It is a write, or reads one that has not been made.
   const char* failure = nullptr;  // Why it can no longer be computed.
@@ -97,9 +114,13 @@ struct Step {
 
   void fail(const char* why) { failure = why, any_has_failed = true; }
 
+  // torch cannot make such a step by itself, so it is never stored.
+  bool is_hidden() const { return output < 0; }
+
   int64_t eager_bytes() const {
-    int64_t all = result.bytes();
-    for (const Operand& operand : operands) all += operand.layout.bytes();
+    int64_t all = is_hidden() ? 0 : result.bytes();
+    for (const Operand& operand : operands)
+      all += output == 0 && operand.argument >= 0 ? operand.layout.bytes() : 0;
     return all;
   }
 };

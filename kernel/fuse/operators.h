@@ -65,7 +65,8 @@ inline bool div(Choice& call) {
   if (rounds || std::holds_alternative<Number>(formula.inputs[0].source)) return false;
   if (call.is_on_cpu || std::holds_alternative<int>(formula.inputs[1].source)) return true;
   const c10::IValue& other = call.arguments[1];
-  const double divisor = (other.isTensor() ? number_in(other.toTensor()) : other.toScalar()).toDouble();
+  const double divisor =
+      (other.isTensor() ? number_in(other.toTensor()) : other.toScalar()).toDouble();
   formula.functor = "Mul";
   formula.inputs[1].source = Number(1 / divisor, at::toOpMathType(formula.common));
   return true;
@@ -222,7 +223,8 @@ inline const Row kRows[] = {
     {"hardsigmoid", "Hardsigmoid", 1},
     {"hardswish", "Hardswish", 1},
     {"leaky_relu", "LeakyRelu", 1},
-    {"leaky_relu_backward", "LeakyReluBackward", 2, kFollowsLastFirst, choices::leaky_relu_backward},
+    {"leaky_relu_backward", "LeakyReluBackward", 2, kFollowsLastFirst,
+     choices::leaky_relu_backward},
     {"elu", "Elu", 1, kCostly},
     {"softplus", "Softplus", 1, kCostly},
     {"mish", "Mish", 1, kCostly},

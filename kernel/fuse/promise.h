@@ -19,7 +19,7 @@ struct Promise {
   std::atomic<bool> is_kept{false};
   NodePointer node;  // These two, until it is kept.
   c10::Storage storage;
-  bool is_saved = false;         // It has outlived its call, for autograd.
+  bool is_saved = false;  // It has outlived its call, for autograd.
 
   std::mutex mutex;  // Guards the next. A tensor may die on any thread.
   c10::SmallVector<const PromisedTensor*, 2> tensors;
@@ -149,8 +149,9 @@ inline bool is_held_by_python(Promise& promise) {
   return std::any_of(promise.tensors.begin(), promise.tensors.end(), [](auto* tensor) {
     PyObject* const object = tensor->pyobj_slot()->load_pyobj();
     // While C++ holds a tensor too, the tensor keeps its Python object alive.
-    return object && Py_REFCNT(object) > (c10::raw::intrusive_ptr::use_count(
-                                              const_cast<PromisedTensor*>(tensor)) > 1);
+    return object &&
+           Py_REFCNT(object) >
+               (c10::raw::intrusive_ptr::use_count(const_cast<PromisedTensor*>(tensor)) > 1);
   });
 }
 

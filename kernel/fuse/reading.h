@@ -6,8 +6,8 @@
 
 #include "../takeover/joining.h"
 #include "add2/torch/call.h"
-#include "memory.h"
 #include "operators.h"
+#include "replay.h"
 
 namespace add2::fuse {
 
@@ -20,10 +20,6 @@ struct Reader {
   int target = -1;     // The argument that it writes.
   uint32_t masks = 0;  // Bit i: argument i is a bool that does not count in promotion.
 };
-
-inline bool is_number(const Tensor& tensor) {
-  return is_wrapped_number(tensor) && tensor.is_cpu() && engine_dtype(tensor.scalar_type());
-}
 
 inline bool is_recordable(const Tensor& tensor) {
   if (!tensor.defined() || tensor.numel() == 0 || tensor.is_complex()) return false;
@@ -65,7 +61,8 @@ class Reading {
         if (!is_number(argument.toTensor()) && !add_operand(i, argument.toTensor())) return false;
       } else if (argument.isScalar() && i < row.operands) {
         if (argument.toScalar().isSymbolic() || argument.toScalar().isComplex()) return false;
-        inputs.push_back({"", numbers.emplace_back(at::native::wrapped_scalar_tensor(argument.toScalar()))});
+        inputs.push_back(
+            {"", numbers.emplace_back(at::native::wrapped_scalar_tensor(argument.toScalar()))});
       } else if (argument.isScalar() && !argument.isBool()) {
         members.push_back(argument.toScalar());
       } else if (argument.isBool() && row.choose != choices::leaky_relu_backward) {
@@ -99,7 +96,8 @@ class Reading {
     }
     Choice choice{arguments_, is_on_cpu(), formula};
     if (row.choose && !row.choose(choice)) return false;
-    if (is_on_cpu() && row.traits & kKeepsPrecision && !rounds_as_cuda(inputs, common)) return false;
+    if (is_on_cpu() && row.traits & kKeepsPrecision && !rounds_as_cuda(inputs, common))
+      return false;
 
     at::DimVector shape;
     for (const Argument& input : inputs) {
@@ -108,7 +106,8 @@ class Reading {
     if (target) {
       const bool is_cast = formula.gives != target->scalar_type() || common != formula.gives;
       TORCH_CHECK(!raises_ || c10::canCast(formula.gives, target->scalar_type()), "result type ",
-                  formula.gives, " can't be cast to the desired output type ", target->scalar_type());
+                  formula.gives, " can't be cast to the desired output type ",
+                  target->scalar_type());
       const bool may_cast = row.traits & kKeepsPrecision && c10::isFloatingType(common) &&
                             target->is_floating_point();
       return (!is_cast || may_cast) && write(std::move(formula), shape);
@@ -145,7 +144,8 @@ class Reading {
     const at::ScalarType dtype = target->scalar_type();
     at::DimVector shape(target->sizes());
     return add_operand(1, source) && converts(source.scalar_type(), dtype) &&
-           broadcast(shape, source.sizes()) && write(Pointwise{nullptr, dtype, dtype, {{0}}}, shape);
+           broadcast(shape, source.sizes()) &&
+           write(Pointwise{nullptr, dtype, dtype, {{0}}}, shape);
   }
 
   // fill_(self, value) and zero_(self)
@@ -213,7 +213,8 @@ class Reading {
   bool may_round(bool is_exact_on_cpus) const { return is_exact_on_cpus || !is_on_cpu(); }
 
   bool add_operand(int argument, const Tensor& tensor) {
-    if (!is_recordable(tensor) || tensor.device() != device_.value_or(tensor.device())) return false;
+    if (!is_recordable(tensor) || tensor.device() != device_.value_or(tensor.device()))
+      return false;
     device_ = tensor.device();
     operands.emplace_back(argument, &tensor);
     return true;
@@ -234,7 +235,8 @@ class Reading {
 
   bool add_number(Pointwise& formula, const at::Scalar& value) const {
     const std::string_view name = reader_.row->name;
-    const bool is_wide = reader_.row->traits & kKeepsPrecision && c10::isFloatingType(formula.common) &&
+    const bool is_wide = reader_.row->traits & kKeepsPrecision &&
+                         c10::isFloatingType(formula.common) &&
                          (!is_on_cpu() || name == "mul" || name == "div");
     if (!is_wide && !fits(value, formula.common)) return false;
     formula.inputs.push_back(
@@ -245,7 +247,8 @@ class Reading {
   // On the CPU, torch has rules of its own for one element beside a 16-bit tensor.
   static bool rounds_as_cuda(c10::ArrayRef<Argument> inputs, at::ScalarType common) {
     const Tensor& other = inputs[1].tensor;
-    const bool is_uncast = !is_number(other) && span_of(other) == 1 && other.scalar_type() != common;
+    const bool is_uncast =
+        !is_number(other) && span_of(other) == 1 && other.scalar_type() != common;
     return !c10::isReducedFloatingType(common) || !(is_uncast || is_number(inputs[0].tensor));
   }
 

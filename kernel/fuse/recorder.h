@@ -7,7 +7,8 @@
 
 #include <torch/library.h>
 
-#include "call.h"
+#include "long_rows.h"
+#include "reductions.h"
 
 namespace add2::fuse {
 
@@ -15,7 +16,30 @@ class Recorder {
  public:
   static void install() { static const Recorder* const only [[maybe_unused]] = new Recorder; }
 
+  // For enable(): a call of an operator that reduces, as if it were a fused function of its own.
+  static bool run_alone(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    if (Tape::is_running) return false;
+    install();
+    const Operator& known = operator_of(op);
+    {
+      const Locked locked;
+      const Watching paused(false);
+      const Call call(Call::Kind::Function);
+      // Ours has nothing on torch's kernel for one long softmax.
+      const Results results = reduce(op, known, stack, &call, /*may_be_long=*/!known.in_short_rows);
+      if (results.empty()) return false;
+      TensorRefs due;
+      for (const Tensor& result : results) due.push_back(&result);
+      Tape::get().make_way(due, {});
+      stack.assign(results.begin(), results.end());
+    }
+    await_kernels(/*is_patient=*/true);
+    return true;
+  }
+
  private:
+  using Results = c10::SmallVector<Tensor, 3>;
+
   // torch has no kernel of its own under it.
   static constexpr c10::DispatchKey kLowKey = c10::DispatchKey::CustomRNGKeyId;
 
@@ -30,7 +54,10 @@ class Recorder {
   struct Operator {
     Role role = Role::Other;
     uint64_t writes = 0;  // Bit i: argument i.
+    // The ways in which it may be recorded.
     Reader reader = {};
+    bool (Reductions::*in_short_rows)() = nullptr;
+    bool (LongRows::*in_long_rows)() = nullptr;
     // A kernel under this key works the keys out anew, and would drop ours.
     c10::DispatchKeySet skipped = {};
   };
@@ -82,18 +109,48 @@ class Recorder {
     const bool is_like = name.size() > 5 && name.substr(name.size() - 5) == "_like";
     // `x.data = y` asks this of its two tensors, and then copies y's storage unseen.
     if (name == "_has_compatible_shallow_copy_type") return known;
+    find_reductions(c10::toString(schema.operator_name()), known);
     if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
         !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)) {
       known.role = Role::Composite;
     } else if (!known.writes && (is_like || name.rfind("new_", 0) == 0)) {
       known.role = Role::Blind;
-    } else if (is_one_of(name, {"view", "_unsafe_view", "_reshape_alias", "as_strided", "alias", "detach", "t", "transpose", "permute", "select", "slice", "squeeze", "unsqueeze", "expand", "split", "split_with_sizes", "unbind", "diagonal", "unfold"})) {
+    } else if (is_one_of(name,
+                         {"view", "_unsafe_view", "_reshape_alias", "as_strided", "alias", "detach",
+                          "t", "transpose", "permute", "select", "slice", "squeeze", "unsqueeze",
+                          "expand", "split", "split_with_sizes", "unbind", "diagonal", "unfold"})) {
       known.role = known.writes ? Role::Other : Role::View;
-    } else if ((known.reader = reader_of(schema, name, known.writes)).read) {
+    } else if ((known.reader = reader_of(schema, name, known.writes)).read || known.in_short_rows ||
+               known.in_long_rows) {
       known.role = Role::Step;
-      if (op.hasKernelForDispatchKey(Key::BackendSelect)) known.skipped = c10::DispatchKeySet(Key::BackendSelect);
+      if (op.hasKernelForDispatchKey(Key::BackendSelect))
+        known.skipped = c10::DispatchKeySet(Key::BackendSelect);
     }
     return known;
+  }
+
+  static void find_reductions(const std::string& name, Operator& known) {
+    static const std::map<std::string, std::pair<bool (Reductions::*)(), bool (LongRows::*)()>>
+        kAll = {
+            {"aten::sum.dim_IntList", {&Reductions::sum, nullptr}},
+            {"aten::mean.dim", {&Reductions::mean, nullptr}},
+            {"aten::amax", {&Reductions::amax, nullptr}},
+            {"aten::native_layer_norm", {&Reductions::layer_norm, nullptr}},
+            {"aten::native_layer_norm_backward", {&Reductions::layer_norm_backward, nullptr}},
+            {"aten::_fused_rms_norm", {&Reductions::rms_norm, nullptr}},
+            {"aten::_fused_rms_norm_backward", {&Reductions::rms_norm_backward, nullptr}},
+            {"aten::_softmax", {&Reductions::softmax, &LongRows::softmax}},
+            {"aten::_softmax_backward_data", {&Reductions::softmax_backward, nullptr}},
+            {"aten::_log_softmax", {&Reductions::log_softmax, &LongRows::log_softmax}},
+            {"aten::_log_softmax_backward_data", {nullptr, &LongRows::log_softmax_backward}},
+            {"aten::native_group_norm", {nullptr, &LongRows::group_norm}},
+            {"aten::gather", {nullptr, &LongRows::gather}},
+            {"aten::gather_backward", {nullptr, &LongRows::gather_backward}},
+            {"aten::nll_loss_forward", {nullptr, &LongRows::nll_loss}},
+            {"aten::nll_loss_backward", {nullptr, &LongRows::nll_loss_backward}},
+    };
+    if (const auto found = kAll.find(name); found != kAll.end())
+      std::tie(known.in_short_rows, known.in_long_rows) = found->second;
   }
 
   static Reader reader_of(const c10::FunctionSchema& schema, std::string name, uint64_t writes) {
@@ -110,11 +167,13 @@ class Recorder {
         {"aten::slice_backward", &Reading::slice_backward},
     };
     Reader reader{nullptr, nullptr, writes ? ceil_log2(writes) : -1};
-    if (const auto other = kOthers.find(c10::toString(schema.operator_name())); other != kOthers.end())
+    if (const auto other = kOthers.find(c10::toString(schema.operator_name()));
+        other != kOthers.end())
       return reader.read = other->second, reader;
 
     if (name.back() == '_') name.pop_back();
-    const auto row = std::find_if(std::begin(kRows), std::end(kRows), [&](auto& x) { return x.name == name; });
+    const auto row =
+        std::find_if(std::begin(kRows), std::end(kRows), [&](auto& x) { return x.name == name; });
     if (row == std::end(kRows)) return {};
     for (size_t i = 0; i < schema.arguments().size(); ++i) {
       const c10::Argument& argument = schema.arguments()[i];
@@ -148,11 +207,13 @@ class Recorder {
   static bool concerns_autograd(Arguments arguments) {
     bool concerns = false;
     for (const c10::IValue& argument : arguments)
-      for_each_tensor(argument, [&](const Tensor& x) { concerns |= needs_grad(x) || has_tangent(x); });
+      for_each_tensor(argument,
+                      [&](const Tensor& x) { concerns |= needs_grad(x) || has_tangent(x); });
     return concerns;
   }
 
-  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack* stack) {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kAutocast({Key::AutocastCPU, Key::AutocastCUDA});
     constexpr c10::DispatchKeySet kOrdinary = kPlainKeys | c10::DispatchKeySet(Key::BackendSelect);
@@ -165,12 +226,15 @@ class Recorder {
       // A wrapper's inner tensors cannot be seen from here.
       if (!Tape::is_idle()) Locked(), Tape::get().keep_all();
     } else if (known.role == Role::Composite || keys.has_any(kAutocast)) {
-      return op.redispatchBoxed(keys, stack);
+      const bool may_be_whole = known.role == Role::Composite && known.in_long_rows;
+      if (!may_be_whole || !put_on_tape(op, known, *stack)) op.redispatchBoxed(keys, stack);
+      return;
     } else if (known.role == Role::View) {
       const Tensor& self = arguments_of(op, *stack)[0].toTensor();
       if (PromisedTensor::of(self) && op.hasKernelForDispatchKey(kLowKey)) keys = with_low_key;
     } else if (known.role == Role::Step) {
-      if (concerns_autograd(arguments_of(op, *stack))) return op.redispatchBoxed(with_low_key, stack);
+      if (concerns_autograd(arguments_of(op, *stack)))
+        return op.redispatchBoxed(with_low_key, stack);
       const Watching paused(false);
       if (!record_or_make_way(op, known, *stack)) return op.redispatchBoxed(keys, stack);
       if (known.writes && keys.has(Key::ADInplaceOrView)) bump_version(stack->back().toTensor());
@@ -182,8 +246,8 @@ class Recorder {
     op.redispatchBoxed(keys, stack);
   }
 
-  static void make_way(const c10::OperatorHandle& op, const Operator& known, const torch::jit::Stack& stack,
-                       Log::Left::Reason reason) {
+  static void make_way(const c10::OperatorHandle& op, const Operator& known,
+                       const torch::jit::Stack& stack, Log::Left::Reason reason) {
     Tape::check_may_run();
     if (!Tape::is_idle()) {
       TensorRefs read, written;
@@ -197,49 +261,73 @@ class Recorder {
       const Locked locked;
       Tape::get().make_way(read, written);
     }
-    if (log && Call::here()) log->left.push_back({Trial::name_of(op), reason});
+    if (log && Call::here()) log->left.push_back({name_of(op), reason});
   }
 
-  static void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) {
     const Watching paused(false);
     const Operator& known = operator_of(op);
-    if (!record_or_make_way(op, known, *stack)) op.redispatchBoxed(keys.remove(kLowKey) | known.skipped, stack);
+    if (!record_or_make_way(op, known, *stack))
+      op.redispatchBoxed(keys.remove(kLowKey) | known.skipped, stack);
   }
 
-  static bool record_or_make_way(const c10::OperatorHandle& op, const Operator& known, torch::jit::Stack& stack) {
+  static bool record_or_make_way(const c10::OperatorHandle& op, const Operator& known,
+                                 torch::jit::Stack& stack) {
+    if (put_on_tape(op, known, stack)) return true;
+    make_way(op, known, stack,
+             known.reader.read ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise);
+    return false;
+  }
+
+  // Replaces the call's arguments with its results, unless it declines.
+  static bool put_on_tape(const c10::OperatorHandle& op, const Operator& known,
+                          torch::jit::Stack& stack) {
+    const Locked locked;
+    Call* const call = Call::here();
+    if (!call && !BackwardPass::is_in_fused_node()) return false;
     const Arguments arguments = arguments_of(op, stack);
-    Tensor result = put_on_tape(op, known.reader, arguments);
-    if (!result.defined()) return make_way(op, known, stack, Log::Left::Reason::NotExact), false;
+    Results results = known.reader.read ? map(op, known.reader, arguments, call)
+                                        : reduce(op, known, arguments, call);
+    if (results.empty()) return false;
     torch::jit::drop(stack, arguments.size());
-    stack.emplace_back(std::move(result));
+    for (Tensor& result : results) stack.emplace_back(std::move(result));
     return true;
   }
 
-  static Tensor put_on_tape(const c10::OperatorHandle& op, const Reader& reader, Arguments arguments) {
-    const Locked locked;
-    Call* const call = Call::here();
-    if (!call && !BackwardPass::is_in_fused_node()) return {};
+  static Results map(const c10::OperatorHandle& op, const Reader& reader, Arguments arguments,
+                     Call* call) {
     const bool is_strict = call && call->kind == Call::Kind::Rows;
     Reading reading(reader, arguments, is_strict);
     if (is_strict) call->is_refused = true;
     std::unique_ptr<Step> step = reading.step();
     if (is_strict) call->is_refused = false;
     if (!step) return {};
-
     step->caller = call;
-    Invocation& invocation = step->invocation.emplace(Invocation{op, {}, reader.target});
-    invocation.arguments.reserve(arguments.size());
-    for (const c10::IValue& argument : arguments) {
-      const bool is_operand = argument.isTensor() && !is_number(argument.toTensor());
-      invocation.arguments.push_back(is_operand                ? c10::IValue()
-                                     : argument.isTensorList() ? c10::List<Tensor>()
-                                                               : argument);
-    }
-    return Tape::get().record(reading, std::move(step));
+    step->invocation = invocation_of(op, arguments, reader.target);
+    Results results;
+    if (Tensor result = Tape::get().record(reading, std::move(step)); result.defined())
+      results.push_back(std::move(result));
+    return results;
+  }
+
+  static Results reduce(const c10::OperatorHandle& op, const Operator& known, Arguments arguments,
+                        const Call* call, bool may_be_long = true) {
+    Tape::check_may_run();
+    if (Reductions short_rows(op, arguments, call);
+        known.in_short_rows && (short_rows.*known.in_short_rows)())
+      return std::move(short_rows.results);
+    if (!known.in_long_rows || !may_be_long) return {};
+    // gather_backward comes from above autograd, and must not lose a second derivative.
+    if (known.role == Role::Composite && concerns_autograd(arguments)) return {};
+    const BelowEverything below;
+    LongRows long_rows(op, arguments);
+    return (long_rows.*known.in_long_rows)() ? std::move(long_rows.results) : Results();
   }
 
   // torch makes the view. It is then given the kind of its base, so that it can compute itself too.
-  static void make_view(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  static void make_view(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
     const Locked locked;
     const Tensor self = arguments_of(op, *stack)[0].toTensor();
     const auto making = scoped(is_making_view_, true);
@@ -271,7 +359,7 @@ class Recorder {
     const auto node = torch::autograd::get_current_node();
     return node && !tensor.promise()->node->step->caller && !tensor.pyobj_slot()->load_pyobj() &&
            c10::isFloatingType(tensor.dtype().toScalarType()) &&
-           dynamic_cast<torch::autograd::TraceableFunction*>(node.get()) && node->pre_hooks().empty() &&
+           std::strstr(typeid(*node).name(), "generated") && node->pre_hooks().empty() &&
            node->post_hooks().empty() && node->tensor_pre_hooks().empty();
   }
 

@@ -6,25 +6,39 @@
 
 namespace add2::fuse {
 
-// `tensor_for(i)` gives operand i. `target` is defined if the operator writes.
+inline bool is_number(const Tensor& tensor) {
+  return is_wrapped_number(tensor) && tensor.is_cpu() && engine_dtype(tensor.scalar_type());
+}
+
+inline std::shared_ptr<Invocation> invocation_of(const c10::OperatorHandle& op,
+                                                 c10::ArrayRef<c10::IValue> arguments, int target) {
+  auto made = std::make_shared<Invocation>(Invocation{op, {}, target});
+  made->arguments.reserve(arguments.size());
+  for (const c10::IValue& argument : arguments) {
+    const bool is_operand = argument.isTensor() && !is_number(argument.toTensor());
+    made->arguments.push_back(is_operand                ? c10::IValue()
+                              : argument.isTensorList() ? c10::List<Tensor>()
+                                                        : argument);
+  }
+  return made;
+}
+
+// Returns the results. `tensor_for(i)` gives operand i. `target` is defined if the operator writes.
 template <class TensorFor>
-Tensor invoke(const Invocation& invocation, c10::ArrayRef<Operand> operands,
-              const TensorFor& tensor_for, const Tensor& target) {
+torch::jit::Stack invoke(const Invocation& invocation, c10::ArrayRef<Operand> operands,
+                         const TensorFor& tensor_for, const Tensor& target) {
   torch::jit::Stack stack = invocation.arguments;
-  c10::List<Tensor> parts;
+  std::vector<Tensor> parts;
   for (size_t i = 0; i < operands.size(); ++i) {
     const int argument = operands[i].argument;
-    if (argument == invocation.target) continue;
-    if (!stack[argument].isTensorList()) {
-      stack[argument] = tensor_for(i);
-    } else {
-      parts.push_back(tensor_for(i));
-      stack[argument] = parts;
-    }
+    if (argument < 0 || argument == invocation.target) continue;
+    stack[argument].isTensorList() ? parts.push_back(tensor_for(i))
+                                   : void(stack[argument] = tensor_for(i));
   }
+  if (!parts.empty()) stack[0] = std::move(parts);
   if (invocation.target >= 0) stack[invocation.target] = target;
   invocation.op.callBoxed(stack);
-  return std::move(stack[0]).toTensor();
+  return stack;
 }
 
 class Replay {
@@ -34,18 +48,19 @@ class Replay {
     for (NodePointer& node : steps_behind(roots)) {
       const bool is_root = std::count(roots.begin(), roots.end(), node);
       entries_.push_back({node->order, std::move(node), is_root});
-      for (const Operand& operand : entries_.back().node->step->operands) {
-        if (operand.node->step) ++entry_of(*operand.node).uses;
-      }
+    }
+    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+      if (entry->is_root || entry->uses > 0)
+        for_each_read(*entry->node->step, [](Entry& read) { ++read.uses; });
     }
     for (Entry& entry : entries_) {
       const NodePointer node = std::move(entry.node);
+      if (!entry.is_root && entry.uses == 0) continue;
       const Step& step = *node->step;
       entry.storage = run(step);
-      for (const Operand& operand : step.operands) {
-        if (operand.node->step && --entry_of(*operand.node).uses == 0)
-          entry_of(*operand.node).storage = {};
-      }
+      for_each_read(step, [](Entry& read) {
+        if (--read.uses == 0) read.storage = {};
+      });
       if (entry.is_root && !step.target)
         memories.settle(node, std::exchange(entry.storage, {}).set_data_ptr({}));
     }
@@ -63,6 +78,13 @@ class Replay {
   Entry& entry_of(const Node& node) {
     return *std::partition_point(entries_.begin(), entries_.end(),
                                  [&](const Entry& entry) { return entry.order < node.order; });
+  }
+
+  template <class Body>
+  void for_each_read(const Step& step, const Body& body) {
+    for (const Operand& operand : step.operands) {
+      if (operand.argument >= 0 && operand.node->step) body(entry_of(*operand.node));
+    }
   }
 
   Tensor tensor_of(const View& view) {
@@ -97,7 +119,11 @@ class Replay {
                           : step.invocation->target >= 0 ? stand_in(step)
                                                          : Tensor();
     const auto operand = [&](size_t i) { return tensor_of(step.operands[i]); };
-    const Tensor result = invoke(*step.invocation, step.operands, operand, target);
+    if (std::exchange(last_, step.invocation) != step.invocation) {
+      results_.clear();
+      results_ = invoke(*step.invocation, step.operands, operand, target);
+    }
+    const Tensor result = std::move(results_[step.output]).toTensor();
     if (step.target) return {};
     TORCH_INTERNAL_ASSERT(result.scalar_type() == step.result.dtype &&
                           result.sizes() == at::IntArrayRef(step.result.sizes));
@@ -107,6 +133,8 @@ class Replay {
   }
 
   c10::SmallVector<Entry, 4> entries_;
+  std::shared_ptr<const Invocation> last_;  // It may have several results.
+  torch::jit::Stack results_;
 };
 
 }  // namespace add2::fuse

@@ -21,17 +21,63 @@ class Tape {
 
   // See batches.h.
   static inline thread_local bool is_rehearsing = false;
-  static void check_may_run() { TORCH_CHECK(!is_rehearsing, "add2.fuse: a rehearsal runs nothing"); }
+  static void check_may_run() {
+    TORCH_CHECK(!is_rehearsing, "add2.fuse: a rehearsal runs nothing");
+  }
 
   Executor executor;
 
+  using Tensors = decltype(Reading::operands);
+
   // Returns what the call returns; or nothing if it must be made at once after all.
   Tensor record(const Reading& call, std::unique_ptr<Step> step) {
-    if (!prepare(call, *step)) return {};
+    prepare(call.operands, step->stream);
+    if (call.target && !prepare_target(*call.target, *step)) return {};
+    for (const auto& [argument, tensor] : call.operands)
+      step->operands.push_back(read(*tensor, argument));
+    const NodePointer node = add(std::move(step));
+    return call.target ? (overwrite(*call.target, node), *call.target) : promise(node);
+  }
+
+  // The next four are the parts of that, for an operator that becomes several steps.
+
+  // Computes whatever a step could not simply follow.
+  void prepare(const Tensors& operands, c10::Stream stream) {
+    Nodes wanted;
+    bool needs_writes = false;
+    for (const auto& [argument, tensor] : operands) {
+      if (const auto* promised = PromisedTensor::of(*tensor)) {
+        const NodePointer node = due(*promised);
+        if (node->step->depth >= kMaxDepth || node->step->stream != stream) wanted.push_back(node);
+      } else if (!writes_.empty()) {
+        needs_writes |= !can_follow(*tensor, stream, /*replaces=*/false);
+      }
+    }
+    if (needs_writes || !wanted.empty()) run(std::move(wanted));
+  }
+
+  Operand read(const Tensor& tensor, int argument) {
+    Operand operand{{nullptr, Layout::of(tensor)}, argument};
+    operand.counter = tensor.unsafeGetTensorImpl()->version_counter();
+    if (operand.counter.enabled()) operand.version = operand.counter.current_version();
+    const auto* promised = PromisedTensor::of(tensor);
+    operand.node =
+        promised ? promised->promise()->node : executor.memories.node_of(storage_of(tensor));
+    for (Node* write : operand.node->writes) {
+      const Layout& target = write->step->target->layout;
+      if (!target.may_overlap(operand.layout)) continue;
+      operand.layout.offset -= target.offset;
+      if (!target.is_dense()) operand.layout = write->step->result;
+      operand.node = write->shared_from_this();
+      break;
+    }
+    return operand;
+  }
+
+  NodePointer add(std::unique_ptr<Step> step) {
     const NodePointer node = std::make_shared<Node>();
     node->order = ++recorded_;
-    for (const auto& [argument, tensor] : call.operands) {
-      const Operand& operand = step->operands.emplace_back(read(*tensor, argument));
+    for (const Operand& operand : step->operands) {
       add_weakly(operand.node->readers, node);
       if (const Step* before = operand.node->step.get()) {
         step->depth = std::max(step->depth, before->depth + 1);
@@ -40,7 +86,41 @@ class Tape {
     }
     if (log) log->eager_bytes += step->eager_bytes(), step->line = log->line();
     node->step = std::move(step);
-    return call.target ? (overwrite(*call.target, node), *call.target) : promise(node);
+    return node;
+  }
+
+  Tensor promise(const NodePointer& node) {
+    const Step& step = *node->step;
+    const auto made = std::make_shared<Promise>();
+    made->node = node;
+    made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
+    node->promise = made;
+    add_weakly(waiting_, made);
+    return PromisedTensor::make(made, step.result);
+  }
+
+  // The node of a tensor whose values are asked for.
+  static NodePointer due(const PromisedTensor& tensor) {
+    const Promise& promise = *tensor.promise();
+    const char* const failure = failure_of(promise);
+    TORCH_CHECK(!failure, "add2.fuse cannot compute this tensor: ", failure);
+    return promise.node;
+  }
+
+  // Of a node that is not hidden, and follows no write.
+  const c10::Storage& storage_of(const NodePointer& node) {
+    if (node->step) run({node});
+    return node->storage;
+  }
+
+  // For torch's kernels, which enable() must not hand back to us.
+  static inline thread_local bool is_running = false;
+
+  template <class Body>
+  static void by_torch(const Body& body) {
+    const BelowEverything below;
+    const auto running = scoped(is_running, true);
+    body();
   }
 
   // Torch is about to read the first tensors, and to overwrite the others.
@@ -74,7 +154,8 @@ class Tape {
   void finish(const void* caller, bool has_made_graph) {
     keep_where([&](Promise& promise) {
       if (promise.node->step->caller != caller) return false;
-      promise.is_saved = has_made_graph && !is_held_by_python(promise) && can_outlive_call(promise.node);
+      promise.is_saved =
+          has_made_graph && !is_held_by_python(promise) && can_outlive_call(promise.node);
       return !promise.is_saved;
     });
   }
@@ -100,7 +181,8 @@ class Tape {
       return true;
     };
     writes_.erase(std::remove_if(writes_.begin(), writes_.end(), drop), writes_.end());
-    for (const NodePointer& orphan : orphans) orphan->step->fail("it follows a write that was never made");
+    for (const NodePointer& orphan : orphans)
+      orphan->step->fail("it follows a write that was never made");
   }
 
  private:
@@ -114,36 +196,24 @@ class Tape {
 
   // ---- Recording
 
-  // Computes whatever the step could not simply follow.
-  bool prepare(const Reading& call, const Step& step) {
-    Nodes wanted;
-    bool needs_writes = false;
-    for (const auto& [argument, tensor] : call.operands) {
-      if (const auto* promised = PromisedTensor::of(*tensor)) {
-        const NodePointer node = due(*promised);
-        if (node->step->depth >= kMaxDepth || node->step->stream != step.stream) wanted.push_back(node);
-      } else if (!writes_.empty()) {
-        needs_writes |= !can_follow(*tensor, step.stream, /*replaces=*/false);
-      }
-    }
-    if (const auto* promised = call.target ? PromisedTensor::of(*call.target) : nullptr) {
+  // False if the write cannot wait.
+  bool prepare_target(const Tensor& target, const Step& step) {
+    if (const auto* promised = PromisedTensor::of(target)) {
       const Promise& promise = *promised->promise();
-      if (step.result.bytes() != int64_t(promise.storage.nbytes()) || promise.is_saved)
-        wanted.push_back(due(*promised));
+      if (step.result.bytes() == int64_t(promise.storage.nbytes()) && !promise.is_saved)
+        return true;
+      run({due(*promised)});
     }
-    if (needs_writes || !wanted.empty()) run(std::move(wanted));
-    if (!call.target || PromisedTensor::of(*call.target)) return true;
-
-    if (!executor.memories.aliases_of(storage_of(*call.target)).empty()) return false;
+    if (!executor.memories.aliases_of(storage_of(target)).empty()) return false;
     // Its version is about to change, so whatever has outlived its call cannot wait any longer.
     Nodes saved;
-    if (has_saved_) add_readers(storage_of(*call.target), saved);
+    if (has_saved_) add_readers(storage_of(target), saved);
     const auto is_saved = [](const NodePointer& node) {
       const auto promise = node->promise.lock();
       return promise && promise->is_saved;
     };
     if (std::any_of(saved.begin(), saved.end(), is_saved) ||
-        !can_follow(*call.target, step.stream, /*replaces=*/true)) {
+        !can_follow(target, step.stream, /*replaces=*/true)) {
       run(std::move(saved));
     }
     return true;
@@ -166,33 +236,6 @@ class Tape {
     });
   }
 
-  Operand read(const Tensor& tensor, int argument) {
-    Operand operand{{nullptr, Layout::of(tensor)}, argument};
-    operand.counter = tensor.unsafeGetTensorImpl()->version_counter();
-    if (operand.counter.enabled()) operand.version = operand.counter.current_version();
-    const auto* promised = PromisedTensor::of(tensor);
-    operand.node = promised ? promised->promise()->node : executor.memories.node_of(storage_of(tensor));
-    for (Node* write : operand.node->writes) {
-      const Layout& target = write->step->target->layout;
-      if (!target.may_overlap(operand.layout)) continue;
-      operand.layout.offset -= target.offset;
-      if (!target.is_dense()) operand.layout = write->step->result;
-      operand.node = write->shared_from_this();
-      break;
-    }
-    return operand;
-  }
-
-  Tensor promise(const NodePointer& node) {
-    const Step& step = *node->step;
-    const auto made = std::make_shared<Promise>();
-    made->node = node;
-    made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
-    node->promise = made;
-    add_weakly(waiting_, made);
-    return PromisedTensor::make(made, step.result);
-  }
-
   void overwrite(const Tensor& target, const NodePointer& node) {
     if (const auto* promised = PromisedTensor::of(target)) {
       Promise& promise = *promised->promise();
@@ -204,7 +247,9 @@ class Tape {
         View{executor.memories.node_of(storage_of(target)), Layout::of(target)});
     node->step->follows_write = true;
     auto& pending = view.node->writes;
-    const auto is_replaced = [&](Node* write) { return write->step->target->layout.is_same(view.layout); };
+    const auto is_replaced = [&](Node* write) {
+      return write->step->target->layout.is_same(view.layout);
+    };
     pending.erase(std::remove_if(pending.begin(), pending.end(), is_replaced), pending.end());
     pending.push_back(node.get());
     writes_.push_back(node);
@@ -218,7 +263,9 @@ class Tape {
     for (const NodePointer& node : steps_behind(promise.node)) {
       if (node->step->failure) return node->step->failure;
       for (const Operand& operand : node->step->operands) {
-        if (!promise.is_saved || operand.node->step || operand.node->is_temporary || !operand.counter.enabled()) continue;
+        if (!promise.is_saved || operand.node->step || operand.node->is_temporary ||
+            !operand.counter.enabled())
+          continue;
         if (operand.counter.current_version() != operand.version) {
           return "one of the variables needed for gradient computation has been modified by an "
                  "inplace operation since the fused call. Overwrite a clone of it instead";
@@ -226,14 +273,6 @@ class Tape {
       }
     }
     return nullptr;
-  }
-
-  // The node of a tensor whose values are asked for.
-  static NodePointer due(const PromisedTensor& tensor) {
-    const Promise& promise = *tensor.promise();
-    const char* const failure = failure_of(promise);
-    TORCH_CHECK(!failure, "add2.fuse cannot compute this tensor: ", failure);
-    return promise.node;
   }
 
   // The promises that would see a change to a node's memory.
@@ -256,7 +295,8 @@ class Tape {
 
   void add_readers(const c10::Storage& storage, Nodes& found) const {
     if (const NodePointer memory = executor.memories.find(storage)) add_readers(*memory, found);
-    for (const NodePointer& alias : executor.memories.aliases_of(storage)) add_readers(*alias, found);
+    for (const NodePointer& alias : executor.memories.aliases_of(storage))
+      add_readers(*alias, found);
   }
 
   // Computes these, and makes every write.
@@ -274,9 +314,10 @@ class Tape {
       roots.push_back(write);
     }
     add_worth_storing(roots);
-    const BelowEverything below;
-    executor.compute(std::move(roots));
-    executor.workshop.tend();
+    by_torch([&] {
+      executor.compute(std::move(roots));
+      executor.workshop.tend();
+    });
   }
 
   template <class Predicate>
@@ -325,7 +366,8 @@ class Tape {
 
   // Its Python object, if it ever had one, lives as long as it does, and counts as a holder.
   static bool is_held_once(const c10::Storage& storage) {
-    return storage.use_count() == 1u + bool(storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj());
+    return storage.use_count() ==
+           1u + bool(storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj());
   }
 
   // Each memory that a node is computed from, once.
@@ -336,7 +378,8 @@ class Tape {
     while (!pending.empty()) {
       for (const Operand& operand : pending.pop_back_val()->step->operands) {
         if (!search.meets_first(*operand.node)) continue;
-        const bool is_input = !operand.node->step || std::count(stored.begin(), stored.end(), operand.node);
+        const bool is_input =
+            !operand.node->step || std::count(stored.begin(), stored.end(), operand.node);
         is_input ? body(operand) : pending.push_back(operand.node.get());
       }
     }
@@ -373,12 +416,14 @@ class Tape {
     for (const NodePointer& step : steps_behind(node)) {
       const auto promise = step->promise.lock();
       if (step->step->follows_write || (promise && is_held_by_python(*promise))) return false;
-      if (promise && step != node && fate_of(step, results, true) == Fate::Store) results.push_back(step);
+      if (promise && step != node && fate_of(step, results, true) == Fate::Store)
+        results.push_back(step);
     }
     bool can = fate_of(node, results, true) == Fate::Rest;
     for_each_input(node, results, [&](const Operand& input) {
       const auto promise = input.node->promise.lock();
-      can &= input.counter.enabled() && input.node->writes.empty() && !(promise && is_held_by_python(*promise));
+      can &= input.counter.enabled() && input.node->writes.empty() &&
+             !(promise && is_held_by_python(*promise));
     });
     return can;
   }

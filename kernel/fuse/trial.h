@@ -1,27 +1,29 @@
 // Checks a new kernel against torch's own operators, on small data of its own.
 #pragma once
 
-#include "../runtime/generated.h"
 #include "../takeover/row.h"
 #include "draft.h"
+#include "program.h"
 #include "replay.h"
 
 namespace add2::fuse {
 
 class Trial {
  public:
-  explicit Trial(const Draft& draft) : code_(draft.code), numbers_(draft.numbers) {
-    numbers_.resize(kMaxNumbers);
-    for (const Step* origin : draft.origins) {
-      Call& call = calls_.emplace_back();
-      if (!origin || code_[calls_.size() - 1].kind != Instruction::Kind::Apply) continue;
-      call.invocation = origin->invocation;
-      for (const Operand& operand : origin->operands) call.operands.push_back({{}, operand.argument});
-      for (const Input& input : std::get<Pointwise>(origin->formula).inputs) {
-        const int* const operand = std::get_if<int>(&input.source);
-        call.operand_of_input.push_back(operand ? *operand : -1);
-      }
+  explicit Trial(const Draft& draft)
+      : code_(draft.code), numbers_(draft.numbers), calls_(code_.size()) {
+    for (size_t place = 0; place < code_.size(); ++place) {
+      const Step* const step = draft.origins[place];
+      if (step && !step->is_hidden()) calls_[place] = call_of(*step, code_[place], draft);
     }
+    if (!draft.reduces()) return;
+    length_ = draft.sizes.back();
+    // torch's order depends on the number of rows, while they are few.
+    rows_ = c10::multiply_integers(draft.sizes) / length_;
+    if (rows_ >= kManyRows) rows_ = kRowElements / length_;
+    for (const Access& input : draft.inputs)
+      is_per_column_.push_back(std::count(input.strides.begin(), input.strides.end() - 1, 0) + 1u ==
+                               input.strides.size());
   }
 
   // Its operators, for a message.
@@ -34,119 +36,192 @@ class Trial {
     return all.empty() ? "copies" : c10::Join(", ", all);
   }
 
-  static std::string name_of(const c10::OperatorHandle& op) {
-    const std::string& name = op.operator_name().name;
-    return name.rfind("aten::", 0) ? name : name.substr(6);
-  }
-
   // Throws NoKernel if the kernel cannot be had.
-  bool agrees(Generated& kernels, cuda::Route route, at::Device device) const {
+  bool agrees(Program& program, cuda::Route route, at::Device device) const {
     const Unnoticed unnoticed(device);
     const takeover::OnErrand by_torchs_own_kernels(takeover::Errand::Comparing);
-    for (const Probe& probe : kProbes) {
-      Operands operands(*this, probe, device);
-      if (!operands.launch(kernels, route, numbers_.data())) continue;
-      std::vector<Tensor> values;
-      for (size_t place = 0; place < code_.size(); ++place) {
-        const Instruction& it = code_[place];
-        values.push_back(expected(place, values, operands).expand(probe.sizes));
-        if (it.kind == Instruction::Kind::Store && !have_same_bits(operands.element(it), values.back(), /*is_self_check=*/true))
-          return false;
+    if (length_ == 0) {
+      for (const Probe& probe : kProbes) {
+        const Operands operands(*this, probe, device, 0);
+        if (operands.launch(program, route)) return has_torchs_results(operands);
       }
-      return true;
+      return false;
     }
-    return false;
+    const Probe probe{{rows_, length_}, {length_, 1}, {length_, 1}};
+    for (int round = 0; round < (rows_ < kManyRows ? kManyRows : 1); ++round) {
+      const Operands operands(*this, probe, device, round);
+      if (!operands.launch(program, route) || !has_torchs_results(operands)) return false;
+    }
+    return true;
   }
 
  private:
+  using Kind = Instruction::Kind;
+
+  // Another order changes about one 16-bit result in 100,000.
+  static constexpr int64_t kManyRows = 16, kRowElements = 1 << 20;
+
+  // How torch computes one instruction's value.
   struct Call {
-    std::optional<Invocation> invocation;
-    c10::SmallVector<Operand, 2> operands;
-    c10::SmallVector<int, 3> operand_of_input;
+    struct Argument {
+      int place;  // -1 if this result does not depend on it.
+      bool is_cast;
+      at::DimVector sizes;
+    };
+
+    std::shared_ptr<const Invocation> invocation = nullptr;
+    c10::SmallVector<Operand, 2> operands = {};
+    std::vector<Argument> arguments = {};  // For each operand.
+    int output = 0;
   };
 
-  // The tensors of one call of the kernel. A slot of two neighbours has one more dimension.
+  static Call call_of(const Step& step, const Instruction& it, const Draft& draft) {
+    if (it.kind != Kind::Apply && !step.invocation->is_rowwise) return {};
+    Call call{step.invocation};
+    call.output = step.output;
+    for (const Operand& operand : step.operands) {
+      call.operands.push_back({{}, operand.argument});
+      call.arguments.push_back(
+          {draft.place_of(*step.invocation, operand.argument), false, operand.layout.sizes});
+    }
+    const auto& inputs = std::get<Pointwise>(step.formula).inputs;
+    for (size_t i = 0; i < inputs.size() && !step.invocation->is_rowwise; ++i) {
+      if (const int* const operand = std::get_if<int>(&inputs[i].source))
+        call.arguments[*operand] = {int(it.input[i]), !inputs[i].is_uncast};
+    }
+    return call;
+  }
+
+  // The tensors of one call of the kernel. Their last dimension is for two neighbours in a slot.
   class Operands {
    public:
-    Operands(const Trial& trial, const Probe& probe, at::Device device)
-        : probe_(probe), device_(device) {
+    Operands(const Trial& trial, const Probe& probe, at::Device device, int round)
+        : probe(probe), device(device), trial_(trial) {
       for (const Instruction& it : trial.code_) {
-        const bool is_input = it.kind == Instruction::Kind::Load;
-        if (!is_input && it.kind != Instruction::Kind::Store) continue;
+        const bool is_input = it.kind == Kind::Load;
+        if (!is_input && it.kind != Kind::Store) continue;
+        at::DimVector sizes = probe.sizes,
+                      strides = is_input ? probe.input_strides : probe.output_strides;
+        if (it.is_per_row) sizes.back() = strides[0] = 1;
+        if (is_input && trial.length_ && trial.is_per_column_[it.slot]) sizes[0] = 1;
+
         auto& side = is_input ? inputs_ : outputs_;
         side.resize(std::max<size_t>(side.size(), it.slot + 1));
-        const int64_t width = it.half < 0 ? 1 : 2;
-        at::DimVector sizes = probe.sizes, strides = is_input ? probe.input_strides : probe.output_strides;
-        for (int64_t& stride : strides) stride *= width;
-        sizes.push_back(width), strides.push_back(1);
-        Tensor& tensor = side[it.slot].first;
-        if (!tensor.defined()) tensor = allocate(sizes, strides, torch_dtype(it.dtype), device).zero_();
-        side[it.slot].second = slot_dtype(it);
+        auto& [tensor, dtype] = side[it.slot];
+        if (!tensor.defined()) tensor = allocated(sizes, strides, it);
+        dtype = slot_dtype(it);
+        // A NaN among the weights would spoil every row.
+        const bool has_edges = round == 0 && sizes == probe.sizes;
+        const int which = it.slot + (kMaxOperands + 1) * (2 * round + (it.half > 0));
         if (is_input)
-          element(it).copy_(probe_values(probe.sizes, tensor.scalar_type(), it.half > 0 ? it.slot + kMaxOperands + 1 : it.slot));
+          element(it).copy_(probe_values(sizes, tensor.scalar_type(), which, has_edges));
       }
     }
 
     Tensor element(const Instruction& it) const {
-      const auto& side = it.kind == Instruction::Kind::Load ? inputs_ : outputs_;
-      return side[it.slot].first.select(-1, it.half > 0);
+      return (it.kind == Kind::Load ? inputs_ : outputs_)[it.slot].first.select(-1, it.half > 0);
     }
 
-    at::Device device() const { return device_; }
-
     // False if these operands do not suit the route.
-    bool launch(Generated& kernels, cuda::Route route, const uint64_t* numbers) const {
+    bool launch(Program& program, cuda::Route route) const {
       const auto plan = std::make_unique<Plan>(DType::Float64);
-      for (const auto& [tensor, dtype] : outputs_) plan->add_output(tensor.data_ptr(), dtype);
-      for (const auto& [tensor, dtype] : inputs_) plan->add_input(tensor.data_ptr(), dtype);
-      for (size_t d = probe_.sizes.size(); d-- > 0;) {
-        plan->add_dim(probe_.sizes[d], [&](int k) {
-          return (k < plan->outputs ? probe_.output_strides : probe_.input_strides)[d];
-        });
+      std::vector<Layout> layouts;
+      for (const auto* side : {&outputs_, &inputs_}) {
+        for (const auto& [tensor, dtype] : *side) {
+          plan->add_input(tensor.data_ptr(), dtype);
+          layouts.push_back(Layout::of(tensor));
+        }
       }
-      plan->simplify();
+      plan->outputs = outputs_.size();
+      const size_t rank = probe.sizes.size();
+      for (size_t d = rank; d-- > 0;)
+        plan->add_dim(probe.sizes[d], [&](int k) {
+          return layouts[k].stride_in(rank + 1, d) / layouts[k].sizes[rank];
+        });
+      finish(*plan, /*reduces=*/trial_.length_ > 0);
       Batch batch{{}, {plan->numel}};
       for (int k = 0; k < plan->operands; ++k) batch.data.push_back(plan->operand[k].data);
       if (route == cuda::Route::Batched) plan->batch = &batch;
       const cuda::Routes only = cuda::routes(route);
-      if (kernels.routes_for(*plan, device_, only) != only) return false;
-      kernels.launch(*plan, numbers, device_, only);
+      if (program.routes_for(*plan, device, only) != only) return false;
+      program.launch(*plan, trial_.numbers_, device, only);
       return true;
     }
 
+    const Probe& probe;
+    const at::Device device;
+
    private:
-    const Probe& probe_;
-    at::Device device_;
+    Tensor allocated(at::DimVector sizes, at::DimVector strides, const Instruction& it) const {
+      const int64_t width = it.half < 0 ? 1 : 2;
+      for (int64_t& stride : strides) stride *= width;
+      sizes.push_back(width), strides.push_back(1);
+      return allocate(sizes, strides, torch_dtype(it.dtype), device);
+    }
+
+    const Trial& trial_;
     std::vector<std::pair<Tensor, DType>> inputs_, outputs_;
   };
 
-  Tensor expected(size_t place, const std::vector<Tensor>& values, const Operands& operands) const {
-    const Instruction& it = code_[place];
-    const at::ScalarType dtype = torch_dtype(it.dtype);
-    switch (it.kind) {
-      case Instruction::Kind::Load: return operands.element(it);
-      case Instruction::Kind::Number:
-        return at::from_blob(const_cast<uint64_t*>(&numbers_[it.slot]), {}, at::dtype(dtype))
-            .to(operands.device(), dtype, /*non_blocking=*/false, /*copy=*/true);
-      case Instruction::Kind::Cast:
-      case Instruction::Kind::Store: return values[it.input[0]].to(dtype);
-      case Instruction::Kind::Apply: break;
+  bool has_torchs_results(const Operands& operands) const {
+    std::vector<Tensor> values;
+    for (const Instruction& it : code_) {
+      const Call& call = calls_[values.size()];
+      values.push_back(call.invocation ? result_of(call, it, values, operands.probe)
+                                       : value_of(it, values, operands));
+      if (it.kind != Kind::Store) continue;
+      const Tensor stored = operands.element(it);
+      if (!have_same_bits(stored, values.back().expand(stored.sizes()), /*is_self_check=*/true))
+        return false;
     }
-    const Call& call = calls_[place];
-    // These all have dimensions, which the call's own may not have had. So they are promoted here.
-    const auto operand = [&](int index) {
-      const auto& order = call.operand_of_input;
-      const int i = std::find(order.begin(), order.end(), index) - order.begin();
-      return it.uncast >> i & 1 ? values[it.input[i]] : values[it.input[i]].to(torch_dtype(it.common));
+    return true;
+  }
+
+  // Undefined for what torch keeps to itself, inside an operator.
+  Tensor value_of(const Instruction& it, const std::vector<Tensor>& values,
+                  const Operands& operands) const {
+    const at::ScalarType dtype = torch_dtype(it.dtype);
+    if (it.kind == Kind::Load) return operands.element(it);
+    if (it.kind == Kind::Number) {
+      const at::DimVector ones(operands.probe.sizes.size(), 1);
+      return at::from_blob(const_cast<uint64_t*>(&numbers_[it.slot]), ones, at::dtype(dtype))
+          .to(operands.device, dtype, /*non_blocking=*/false, /*copy=*/true);
+    }
+    const bool copies = it.kind == Kind::Cast || it.kind == Kind::Store;
+    return copies && values[it.input[0]].defined() ? values[it.input[0]].to(dtype) : Tensor();
+  }
+
+  static Tensor result_of(const Call& call, const Instruction& it,
+                          const std::vector<Tensor>& values, const Probe& probe) {
+    at::DimVector shape;
+    for (const Call::Argument& argument : call.arguments) {
+      if (argument.place >= 0)
+        shape = at::infer_size_dimvector(shape, values[argument.place].sizes());
+    }
+    const auto operand = [&](int i) {
+      const auto& [place, is_cast, sizes] = call.arguments[i];
+      if (place < 0) return Tensor();
+      // These all have dimensions, which the call's own may not have had. So they are promoted
+      // here.
+      if (!call.invocation->is_rowwise)
+        return (is_cast ? values[place].to(torch_dtype(it.common)) : values[place]).expand(shape);
+      const Tensor rows = values[place].expand({probe.sizes[0], sizes.back()});
+      return (sizes.size() == 1 ? rows[0] : rows).contiguous();
     };
     Tensor target;
-    if (call.invocation->target >= 0) target = operand(0).to(dtype, false, /*copy=*/true).contiguous();
-    return invoke(*call.invocation, call.operands, operand, target);
+    if (call.invocation->target >= 0)
+      target =
+          at::empty(shape, operand(0).options().dtype(torch_dtype(it.dtype))).copy_(operand(0));
+    const Tensor result =
+        invoke(*call.invocation, call.operands, operand, target)[call.output].toTensor();
+    return call.invocation->is_rowwise ? result.view({probe.sizes[0], -1}) : result;
   }
 
   Code code_;
-  c10::SmallVector<uint64_t, 16> numbers_;
+  Numbers numbers_;
   std::vector<Call> calls_;
+  int64_t rows_ = 0, length_ = 0;  // If it reduces.
+  std::vector<bool> is_per_column_;
 };
 
 }  // namespace add2::fuse

@@ -31,6 +31,7 @@ struct Obstacle {
   enum class Cure {
     Store,      // Compute `node` first, and load it.
     Unflatten,  // Make dimension `dim` of the kernel two, of which the inner has `size` steps.
+    Widen,      // Its results are one for each row: give the kernel a last dimension of `size`.
     Split,      // Cut the kernel in two, after `size` steps along `dim`.
   };
 
@@ -99,7 +100,8 @@ class Walk {
 
   int64_t last(int64_t d) const {
     int64_t index = start_[d];
-    for (const Move& move : moves_) index += move.along == d ? (sizes_[move.dim] - 1) * move.step : 0;
+    for (const Move& move : moves_)
+      index += move.along == d ? (sizes_[move.dim] - 1) * move.step : 0;
     return index;
   }
 

@@ -1,5 +1,5 @@
-// Where a program's kernels come from. They are compiled side by side, on other threads, while torch
-// runs their steps. Each is checked before it is trusted.
+// Where a program's kernels come from. They are compiled side by side, on other threads, while
+// torch runs their steps. Each is checked before it is trusted.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
@@ -10,21 +10,6 @@
 #include "trial.h"
 
 namespace add2::fuse {
-
-// Code, with its kernels.
-struct Program {
-  struct Standing {
-    cuda::Routes ordered = 0, trusted = 0, rejected = 0;
-    int64_t missed_bytes = 0;  // What it would have saved, had it been ready.
-  };
-
-  explicit Program(const Code& code) : kernels(source_of(code), Generated::Kind::Program) {}
-
-  Standing& on(at::Device device) { return standings[device.is_cuda() ? device.index() : -1]; }
-
-  Generated kernels;
-  std::map<int, Standing> standings;
-};
 
 class Workshop {
  public:
@@ -42,13 +27,14 @@ class Workshop {
   // Whether the plan can be launched. If not, its kernels are ordered.
   bool is_ready(Program& program, const Draft& draft, const Plan& plan, at::Device device) {
     Program::Standing& standing = program.on(device);
-    const cuda::Routes needed = program.kernels.routes_for(plan, device);
+    const cuda::Routes needed = program.routes_for(plan, device);
     if ((needed & ~standing.trusted) == 0) return true;
     if (needed & standing.rejected || (cpu_plays_gpu && device.is_cpu())) return false;
     for (int i = 0; i < cuda::kRouteCount; ++i) {
       const cuda::Route route{i};
       if (cuda::routes(route) & needed & ~standing.ordered)
-        orders_.push_back({program, device, route, program.kernels.recipe(plan, device, route), Trial(draft)});
+        orders_.push_back(
+            {program, device, route, program.recipe(plan, device, route), Trial(draft)});
     }
     standing.ordered |= needed;
     standing.missed_bytes += saving_of(draft);
@@ -68,7 +54,9 @@ class Workshop {
 
   // What to wait for at the end of a call, before tend() is called again. Needs the GIL.
   py::list awaited(bool is_patient) {
-    const auto is_new_on_cpu = [](const Order& order) { return order.is_new && order.device.is_cpu(); };
+    const auto is_new_on_cpu = [](const Order& order) {
+      return order.is_new && order.device.is_cpu();
+    };
     is_patient &= std::count_if(orders_.begin(), orders_.end(), is_new_on_cpu) <= kAwaitedOnCpus;
     py::list futures;
     for (Order& order : orders_) {
@@ -125,10 +113,12 @@ class Workshop {
       }
       std::string complaint;
       try {
-        if (!order->trial.agrees(order->program.kernels, order->route, order->device))
-          complaint = "a kernel for " + order->trial.names() + " differs from torch, and steps aside";
+        if (!order->trial.agrees(order->program, order->route, order->device))
+          complaint =
+              "a kernel for " + order->trial.names() + " differs from torch, and steps aside";
       } catch (const NoKernel& missing) {
-        complaint = std::string("torch runs the steps of a kernel that did not compile: ") + missing.what();
+        complaint =
+            std::string("torch runs the steps of a kernel that did not compile: ") + missing.what();
       }
       Program::Standing& standing = order->program.on(order->device);
       (complaint.empty() ? standing.trusted : standing.rejected) |= cuda::routes(order->route);

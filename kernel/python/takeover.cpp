@@ -28,8 +28,10 @@ void install(bool cuda, const std::set<std::string>& names, bool verify) {
   libraries[cuda].emplace(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
   for (Row* row : table()) {
     if (!names.count(row->name)) continue;
-    for (const Form& form : row->forms)
-      libraries[cuda]->impl(form.name.c_str(), form.kernel(*row, cuda));
+    for (const Form& form : row->forms) {
+      if (cuda || form.is_for_cpus)
+        libraries[cuda]->impl(form.name.c_str(), form.kernel(*row, cuda));
+    }
   }
 }
 

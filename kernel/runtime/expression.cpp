@@ -111,10 +111,9 @@ class Expression final : public Operation {
     // torch would turn a tensor that is marked as a number back into one, on the way to Python.
     Tensors operands;
     for (const Argument& input : arguments.inputs) {
-      operands.push_back(
-          is_wrapped_number(input.tensor)
-              ? at::scalar_tensor(number_in(input.tensor), input.tensor.options())
-              : input.tensor);
+      operands.push_back(is_wrapped_number(input.tensor)
+                             ? at::scalar_tensor(number_in(input.tensor), input.tensor.options())
+                             : input.tensor);
     }
     const Tensors outputs = traced_(operands, arguments.numbers());
     return {outputs.begin(), outputs.end()};

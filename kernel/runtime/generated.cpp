@@ -41,7 +41,8 @@ const OnImport runtime(+[](py::module_& module) {
 
 py::object Recipe::start(py::handle done) const {
   const py::object start = compilers().attr("start");
-  return name.empty() ? start(done, "for_cpu", source) : start(done, "for_cuda", source, name, architecture);
+  return name.empty() ? start(done, "for_cpu", source)
+                      : start(done, "for_cuda", source, name, architecture);
 }
 
 static cuda::Limits only(cuda::Routes allowed) {
@@ -53,7 +54,8 @@ static cuda::Limits only(cuda::Routes allowed) {
 void Generated::launch(const Plan& plan, const void* op, [[maybe_unused]] at::Device device,
                        [[maybe_unused]] cuda::Routes allowed) {
 #ifdef ADD2_WITH_CUDA
-  if (device.is_cuda()) return cuda::Driver(table_, plan, op, CurrentStream(device), only(allowed)).run(plan);
+  if (device.is_cuda())
+    return cuda::Driver(table_, plan, op, CurrentStream(device), only(allowed)).run(plan);
 #endif
   cpu::Loop loop;
   cpu_entry(plan)(loop, plan.dtype, cpu_context().isa);
@@ -61,10 +63,12 @@ void Generated::launch(const Plan& plan, const void* op, [[maybe_unused]] at::De
 }
 
 cuda::Routes Generated::routes_for(const Plan& plan, at::Device device, cuda::Routes allowed) {
-  return device.is_cuda() ? Scout(table_, plan, only(allowed)).routes : cuda::routes(cuda::Route::Flat);
+  return device.is_cuda() ? Scout(table_, plan, only(allowed)).routes
+                          : cuda::routes(cuda::Route::Flat);
 }
 
-Recipe Generated::recipe(const Plan& plan, [[maybe_unused]] at::Device device, [[maybe_unused]] cuda::Route route) const {
+Recipe Generated::recipe(const Plan& plan, [[maybe_unused]] at::Device device,
+                         [[maybe_unused]] cuda::Route route) const {
 #ifdef ADD2_WITH_CUDA
   if (device.is_cuda()) {
     const auto [source, name] = cuda::spell(table_, cuda::key_of(plan), route, plan.operands);
@@ -89,7 +93,8 @@ Generated::Entry Generated::cpu_entry(const Plan& plan) {
   std::unique_lock lock(table_.mutex);
   if (const Entry known = cpu_entries_[key]) return known;
   lock.unlock();  // The compiler takes Python's lock, which another caller may hold.
-  const auto address = compile<uintptr_t>("for_cpu", recipe(plan, at::kCPU, cuda::Route::Flat).source);
+  const auto address =
+      compile<uintptr_t>("for_cpu", recipe(plan, at::kCPU, cuda::Route::Flat).source);
   lock.lock();
   return cpu_entries_[key] = reinterpret_cast<Entry>(address);
 }

@@ -39,7 +39,8 @@ class Generated {
               cuda::Routes allowed = cuda::kTypedRoutes);
 
   // The kernels that a launch would take. The CPU has one, which counts as the flat route.
-  cuda::Routes routes_for(const Plan& plan, at::Device device, cuda::Routes allowed = cuda::kTypedRoutes);
+  cuda::Routes routes_for(const Plan& plan, at::Device device,
+                          cuda::Routes allowed = cuda::kTypedRoutes);
 
   Recipe recipe(const Plan& plan, at::Device device, cuda::Route route) const;
 

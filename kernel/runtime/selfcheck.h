@@ -62,25 +62,27 @@ inline uint64_t scrambled(uint64_t x) {
 
 // Of either sign, from 2^-6 to 8, with all its bits in use.
 inline double ordinary_value(uint64_t bits) {
-  return std::ldexp((bits & 1 ? -1 : 1) * (1 + (bits >> 12) * 0x1p-52), int(bits >> 1 & 255) % 9 - 6);
+  return bit_cast<double>(bits << 63 | ((bits >> 1 & 255) % 9 + 1023 - 6) << 52 | bits >> 12);
 }
 
 // A contiguous CPU tensor for input `which` of a check. Two neighbouring inputs begin with every
 // pair of 48 edge values: zeros, ties between two 16-bit floats, subnormals, extremes and NaN.
 // Ordinary values follow.
-inline at::Tensor probe_values(at::IntArrayRef sizes, at::ScalarType dtype, int which) {
+inline at::Tensor probe_values(at::IntArrayRef sizes, at::ScalarType dtype, int which,
+                               bool has_edges = true) {
   constexpr int kEdges = 48;
-  constexpr double kNamed[] = {1,     0,   1 + 0x1p-8, 1 + 0x1p-11 + 0x1p-30, 0x1p-24,  0x1p-133,
-                               1e-30, 0.5, 65504,      3e38,                  INFINITY, NAN};
+  constexpr double kNamed[] = {1,       0,        1 + 0x1p-8, 1 + 0x1p-11 + 0x1p-30,
+                               0x1p-24, 0x1p-133, 1e-30,      0.5,
+                               65504,   3e38,     INFINITY,   NAN};
   const bool are_floats = c10::isFloatingType(dtype);
   at::Tensor values = allocate(sizes, {}, are_floats ? at::kDouble : at::kLong, at::kCPU);
   void* const data = values.data_ptr();
   for (int64_t i = 0, count = values.numel(); i < count; ++i) {
-    const uint64_t bits = scrambled(i * 64 + which);
+    const uint64_t bits = scrambled(i << 16 | which);
     const int edge = ((which % 2 ? i / kEdges : i) + which / 2 * 7) % kEdges, size = edge / 2;
     if (!are_floats) {
       static_cast<int64_t*>(data)[i] = dtype == at::kBool ? bits & 1 : int64_t(bits) >> (bits & 63);
-    } else if (i >= kEdges * kEdges) {
+    } else if (i >= kEdges * kEdges || !has_edges) {
       static_cast<double*>(data)[i] = ordinary_value(bits);
     } else {
       const double magnitude = size < 12 ? kNamed[size] : std::exp(0.9 * size - 16.3);
@@ -105,8 +107,10 @@ inline const Probe kProbes[] = {
     {{3, 3, 3, 3, 3, 3, 12}, {1, 3, 9, 27, 81, 243, 729}, {2916, 972, 324, 108, 36, 12, 1}},
 };
 
-inline at::Tensor probe_operand(const Probe& probe, bool is_output, at::ScalarType dtype, at::Device device, int which) {
-  return allocate(probe.sizes, is_output ? probe.output_strides : probe.input_strides, dtype, device)
+inline at::Tensor probe_operand(const Probe& probe, bool is_output, at::ScalarType dtype,
+                                at::Device device, int which) {
+  return allocate(probe.sizes, is_output ? probe.output_strides : probe.input_strides, dtype,
+                  device)
       .copy_(probe_values(probe.sizes, dtype, which));
 }
 
@@ -125,10 +129,11 @@ class Scout : cuda::Router {
   }
 };
 
-// On the CPU any NaN equals any other: torch's own loops differ in which one they give. Which of two
-// float64 NaNs a GPU keeps was up to torch's compiler, so a self-check lets that pass too.
+// On the CPU any NaN equals any other: torch's own loops differ in which one they give. Which of
+// two float64 NaNs a GPU keeps was up to torch's compiler, so a self-check lets that pass too.
 inline bool have_same_bits(const at::Tensor& a, const at::Tensor& b, bool is_self_check) {
-  if (a.is_complex()) return have_same_bits(at::view_as_real(a), at::view_as_real(b), is_self_check);
+  if (a.is_complex())
+    return have_same_bits(at::view_as_real(a), at::view_as_real(b), is_self_check);
   const bool are_nans_alike = a.is_cpu() || (is_self_check && a.scalar_type() == at::kDouble);
   // Comparing on a GPU would first load more of torch's kernels.
   const at::Tensor x = is_self_check ? a.cpu() : a, y = is_self_check ? b.cpu() : b;

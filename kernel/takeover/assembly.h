@@ -116,14 +116,17 @@ class JoinLaunches {
     int64_t step_bytes = first.element_size();
     const bool has_channels_last = joining.format != at::MemoryFormat::Contiguous;
     for (int64_t d = 1; d < int64_t(joining.shape.size()); ++d) {
-      if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim) step_bytes *= joining.shape[d];
+      if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim)
+        step_bytes *= joining.shape[d];
     }
     const int64_t part_row_bytes = step_bytes * joining.sizes_of(first)[dim];
     row_bytes_ = step_bytes * joining.shape[dim];
     has_packs_ = part_row_bytes % cuda::kPackBytes == 0 && row_bytes_ % cuda::kPackBytes == 0;
-    const bool interleaves = can_interleave && parts.size() == 2 && part_row_bytes == first.element_size() && joining.shape[dim] == 2;
+    const bool interleaves = can_interleave && parts.size() == 2 &&
+                             part_row_bytes == first.element_size() && joining.shape[dim] == 2;
     are_pairs = (interleaves || has_packs_) &&
-                std::all_of(parts.begin(), parts.end(), [&](auto part) { return part->sizes() == first.sizes(); });
+                std::all_of(parts.begin(), parts.end(),
+                            [&](auto part) { return part->sizes() == first.sizes(); });
     count = are_pairs ? ceil_div(parts.size(), 2) : parts.size();
   }
 
@@ -132,18 +135,23 @@ class JoinLaunches {
 
   bool gain() const {
     // Each launch would write a part of every sector, or else single elements.
-    const int64_t shortest_row_bytes = cuda::kPackBytes * (has_packs_ ? 4 : cuda::tuning::kShortestRowPacks);
+    const int64_t shortest_row_bytes =
+        cuda::kPackBytes * (has_packs_ ? 4 : cuda::tuning::kShortestRowPacks);
     if (count > 1 && row_bytes_ < shortest_row_bytes * count) return false;
 
     // On contiguous parts ours loses up to a fifth with several launches, or where it crowds the
     // cache. Where torch has a single launch that is not at the limit, it takes both to lose.
     const Tensor& first = *parts_[0];
     const bool torch_launches_once = joining_.shape.size() <= 4;
-    const bool is_one_row = row_bytes_ == c10::multiply_integers(joining_.shape) * first.element_size();
+    const bool is_one_row =
+        row_bytes_ == c10::multiply_integers(joining_.shape) * first.element_size();
     const bool torch_is_at_limit = is_one_row || (has_packs_ && torch_launches_once);
-    const bool crowds = cuda::tuning::crowds_cache(first.nbytes(), 2 * parts_.size() * first.nbytes());
-    const bool loses = torch_is_at_limit ? count > 1 || crowds : torch_launches_once && count > 1 && crowds;
-    return !loses || !std::all_of(parts_.begin(), parts_.end(), [](auto part) { return part->is_contiguous(); });
+    const bool crowds =
+        cuda::tuning::crowds_cache(first.nbytes(), 2 * parts_.size() * first.nbytes());
+    const bool loses =
+        torch_is_at_limit ? count > 1 || crowds : torch_launches_once && count > 1 && crowds;
+    return !loses || !std::all_of(parts_.begin(), parts_.end(),
+                                  [](auto part) { return part->is_contiguous(); });
   }
 
  private:
@@ -153,7 +161,8 @@ class JoinLaunches {
   bool has_packs_;
 };
 
-inline bool can_join(const Offer& offer, const Joining& joining, c10::ArrayRef<const Tensor*> parts) {
+inline bool can_join(const Offer& offer, const Joining& joining,
+                     c10::ArrayRef<const Tensor*> parts) {
   for (const Tensor* part : parts) {
     if (!are_alike(offer, {{"first", *parts[0]}, {"part", *part}})) return false;
     if (offer.out && Range(*offer.out).meets(Range(*part))) return false;
@@ -164,7 +173,8 @@ inline bool can_join(const Offer& offer, const Joining& joining, c10::ArrayRef<c
   return offer.out->sizes() == at::IntArrayRef(joining.shape) && !may_overlap_itself(*offer.out);
 }
 
-inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_t dim, bool stacks) {
+inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_t dim,
+                  bool stacks) {
   constexpr size_t kMaxParts = 32;
   if (parts.size() > kMaxParts && minds_speed()) return std::nullopt;
   const auto joining = Joining::of(parts, dim, stacks);

@@ -119,9 +119,10 @@ class Kernel<Result(Parameters...)> {
     return result;
   }
 
-  // Makes the call again, on tensors of our own in each layout, until one suits the route. None does
-  // for a call that only moves blocks whose shapes it names.
-  C10_NOINLINE void check_route(at::Device device, cuda::Route route, Parameters... arguments) const {
+  // Makes the call again, on tensors of our own in each layout, until one suits the route. None
+  // does for a call that only moves blocks whose shapes it names.
+  C10_NOINLINE void check_route(at::Device device, cuda::Route route,
+                                Parameters... arguments) const {
     const Trust found = examine(row_, device, [&] {
       const auto done = c10::make_scope_exit([] { probed_route.reset(); });
       probed_route = route;
@@ -129,7 +130,8 @@ class Kernel<Result(Parameters...)> {
         int which = 0;
         const auto own = [&](auto& argument) -> std::decay_t<decltype(argument)> {
           if constexpr (std::is_same_v<std::decay_t<decltype(argument)>, Tensor>) {
-            const bool is_target = kWrites && static_cast<const void*>(&argument) == target_of(arguments...);
+            const bool is_target =
+                kWrites && static_cast<const void*>(&argument) == target_of(arguments...);
             if (argument.is_cuda())
               return probe_operand(probe, is_target, argument.scalar_type(), device, which++);
           }
@@ -185,7 +187,7 @@ Form form(typename Overload::schema* on_cpu, typename Overload::schema* on_cuda)
     return torch::CppFunction(Own(row, Own::template without_out<Ours>, cuda ? on_cuda : on_cpu));
   };
   return {c10::str(Overload::name, *Overload::overload_name ? "." : "", Overload::overload_name),
-          make};
+          make, on_cpu != nullptr};
 }
 
 }  // namespace add2::takeover

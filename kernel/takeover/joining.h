@@ -12,7 +12,8 @@ struct Joining {
   bool stacks;  // The parts lack dimension `dim`.
 
   // Nothing if the call is wrong, has an empty part, or has a layout that is in doubt.
-  static std::optional<Joining> of(c10::ArrayRef<const at::Tensor*> parts, int64_t dim, bool stacks) {
+  static std::optional<Joining> of(c10::ArrayRef<const at::Tensor*> parts, int64_t dim,
+                                   bool stacks) {
     if (parts.empty()) return std::nullopt;
     const at::Tensor& first = *parts[0];
     const int64_t rank = first.dim() + stacks;
@@ -21,7 +22,8 @@ struct Joining {
     joining.shape = joining.sizes_of(first);
     joining.shape[joining.dim] = 0;
     for (const at::Tensor* part : parts) {
-      if (part->dim() != first.dim() || part->numel() == 0 || !joining.add(*part)) return std::nullopt;
+      if (part->dim() != first.dim() || part->numel() == 0 || !joining.add(*part))
+        return std::nullopt;
     }
     return joining;
   }
@@ -36,7 +38,8 @@ struct Joining {
   at::DimVector strides_of(const at::Tensor& part) const {
     at::DimVector strides(part.strides());
     if (stacks)
-      strides.insert(strides.begin() + dim, dim < part.dim() ? part.size(dim) * part.stride(dim) : 1);
+      strides.insert(strides.begin() + dim,
+                     dim < part.dim() ? part.size(dim) * part.stride(dim) : 1);
     return strides;
   }
 

@@ -37,7 +37,8 @@ struct Offer {
           [&](auto tag) { supported = Op::template kSupports<typename decltype(tag)::type>; });
 #ifdef ADD2_WITH_CUDA
     if (supported && device.is_cuda()) {
-      const bool compiles = probed_route || (errand == Errand::None && (is_worth_it || !minds_speed()));
+      const bool compiles =
+          probed_route || (errand == Errand::None && (is_worth_it || !minds_speed()));
       return compiles || cuda::table_of<Op>().is_built_for(key);
     }
 #endif
@@ -67,9 +68,11 @@ struct Offer {
     if (probed_route) {
       limits.allowed = cuda::routes(*probed_route), limits.magnification = 1 << 20;
       TORCH_CHECK(Scout(table, plan, limits).routes == limits.allowed, "it suits another route");
-    } else if (plan.numel > cuda::tuning::kCompiledAbove && errand == Errand::None && !has_written) {
+    } else if (plan.numel > cuda::tuning::kCompiledAbove && errand == Errand::None &&
+               !has_written) {
       cuda::Family& family = table.family(cuda::key_of(plan));
-      const cuda::Routes fresh = Scout(table, plan).routes & cuda::kTypedRoutes & ~family.built & ~family.checked;
+      const cuda::Routes fresh =
+          Scout(table, plan).routes & cuda::kTypedRoutes & ~family.built & ~family.checked;
       if (fresh) throw Unchecked{family, cuda::Route(ceil_log2(fresh & -fresh))};
     }
     cuda::Driver(table, plan, &op, CurrentStream(device), limits).run(plan);

@@ -19,6 +19,7 @@ struct Row;
 struct Form {
   std::string name;
   std::function<torch::CppFunction(Row&, bool cuda)> kernel;
+  bool is_for_cpus;
 };
 
 enum class Trust : uint8_t { Unchecked, Agrees, Differs };

@@ -14,6 +14,7 @@
 #include "assembly.h"
 #include "batch_norm.h"
 #include "form.h"
+#include "rowwise.h"
 
 namespace add2::takeover {
 namespace rows {
@@ -60,6 +61,13 @@ ADD2_ROW(tanh, b.tanh(), at::tanh_backward(a, b))
 ADD2_ROW(batch_norm, normalise(a, at::MemoryFormat::Contiguous),
          normalise(a, at::MemoryFormat::ChannelsLast))
 
+// fuse checks each of their kernels.
+ADD2_ROW(layer_norm, )
+ADD2_ROW(rms_norm, )
+ADD2_ROW(group_norm, )
+ADD2_ROW(softmax, )
+ADD2_ROW(log_softmax, )
+
 }  // namespace rows
 
 // torch's own kernels stay callable while they are out of the dispatcher's table. Some operators
@@ -77,6 +85,15 @@ ADD2_ROW(batch_norm, normalise(a, at::MemoryFormat::Contiguous),
 #define ADD2_BACKWARD_FORMS(row, ours)             \
   ADD2_FORM(row##_backward, ours, row##_backward), \
       ADD2_FORM(row##_backward_grad_input, ours, row##_backward_outf)
+
+// These are for GPUs alone.
+#ifdef ADD2_WITH_CUDA
+#define ADD2_ROWWISE(overload, function) \
+  form<at::_ops::overload, Rowwise<at::_ops::overload>::run>(nullptr, at::cuda::function)
+#else
+#define ADD2_ROWWISE(overload, function) \
+  Form { "aten::" #overload, nullptr, false }
+#endif
 
 const std::vector<Row*>& table() {
   const auto row = [](Row& row, std::vector<Form> forms) {
@@ -115,6 +132,14 @@ const std::vector<Row*>& table() {
       row(rows::tanh, {ADD2_FORMS(tanh, , activation<Tanh>),
                        ADD2_BACKWARD_FORMS(tanh, gradient_from_output<TanhBackward>)}),
       row(rows::batch_norm, {ADD2_FORM(native_batch_norm, batch_norm, native_batch_norm)}),
+      row(rows::layer_norm,
+          {ADD2_ROWWISE(native_layer_norm, native_layer_norm_symint),
+           ADD2_ROWWISE(native_layer_norm_backward, native_layer_norm_backward_symint)}),
+      row(rows::rms_norm, {ADD2_ROWWISE(_fused_rms_norm, _fused_rms_norm),
+                           ADD2_ROWWISE(_fused_rms_norm_backward, _fused_rms_norm_backward)}),
+      row(rows::group_norm, {ADD2_ROWWISE(native_group_norm, native_group_norm_symint)}),
+      row(rows::softmax, {ADD2_ROWWISE(_softmax, _softmax)}),
+      row(rows::log_softmax, {ADD2_ROWWISE(_log_softmax, _log_softmax)}),
   };
   return all;
 }

@@ -20,6 +20,8 @@ inline std::string describe(const Tensor& tensor) {
 
 // Empty if there is none.
 inline std::string difference(const Tensor& ours, const Tensor& torchs) {
+  if (!ours.defined() || !torchs.defined())
+    return ours.defined() == torchs.defined() ? "" : "gave other results than torch";
   if (describe(ours) != describe(torchs))
     return "gave " + describe(ours) + " where torch gives " + describe(torchs);
   return have_same_bits(ours, torchs, probed) ? "" : "gave other bits than torch";
@@ -54,7 +56,8 @@ inline Trust examine(const Row& row, at::Device device) {
   return examine(row, device, [&] {
     const Probe square{{96, 96}, {1, 96}, {96, 1}};
     for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf, at::kFloat, at::kDouble}) {
-      const Tensor a = probe_operand(square, true, dtype, device, 0), b = probe_operand(square, false, dtype, device, 1);
+      const Tensor a = probe_operand(square, true, dtype, device, 0),
+                   b = probe_operand(square, false, dtype, device, 1);
       const OnErrand probing(Errand::Probing);
       row.probe(a, b);
     }

@@ -73,8 +73,8 @@ class Emulator : public Router {
       return walk.is_tiny ? "scattered_tiny" : "scattered";
     }
     const char* names[] = {
-        "flat",           "offset", "broadcast", "",        "rows", "tiled_packs",
-        "tiled_elements", "skewed", "",          "batched", "",     "scattered_any_rank"};
+        "flat",           "offset", "broadcast", "",        "gapped", "tiled_packs",
+        "tiled_elements", "skewed", "",          "batched", "",       "scattered_any_rank"};
     return names[int(launch.route)];
   }
 

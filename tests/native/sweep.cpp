@@ -35,7 +35,7 @@ namespace add2::cuda {
 
 template <>
 struct BuiltFor<SweptAdd>
-    : Ahead<Uniform<kLayoutRoutes | routes(Route::Rows, Route::Batched), int8_t, BFloat16,
+    : Ahead<Uniform<kLayoutRoutes | routes(Route::Gapped, Route::Batched), int8_t, BFloat16,
                     Complex<double>>,
             Uniform<with_numbers(kTypedRoutes), float>, Untyped<int8_t, float, Complex<double>>,
             Mixed<kLayoutRoutes | routes(Route::Batched), float, float, BFloat16, float>,

@@ -27,7 +27,7 @@ struct Mixed {
   static void add_to(Table& table) {
     using Sig = Signature<Op, Common, Stored...>;
     constexpr Routes kPacked =
-        routes(Route::Offset, Route::Broadcast, Route::Strided, Route::Rows, Route::Narrow);
+        routes(Route::Offset, Route::Broadcast, Route::Strided, Route::Gapped, Route::Narrow);
     constexpr Routes kUnused =
         (Sig::kWidth == 1 ? kPacked : 0) | (Sig::kWidth < kSkewedWidth ? routes(Route::Skewed) : 0);
     static_for<0, kRouteCount>([&](auto i) {

@@ -41,8 +41,8 @@ inline int architecture_of(int device) {
 }
 
 // The source of a kernel, and its name there.
-inline std::pair<std::string, std::string> spell(const Table& table, const Key& key,
-                                                 Route route, int operands) {
+inline std::pair<std::string, std::string> spell(const Table& table, const Key& key, Route route,
+                                                 int operands) {
   const std::string common = name_of(key.common);
   std::string types = common;
   for (int k = 0; k < operands; ++k) (types += ", ") += name_of(key.stored[k]);

@@ -5,9 +5,9 @@
 #include <stdexcept>
 
 #include "add2/backends.h"
+#include "add2/cuda/gapped.h"
 #include "add2/cuda/narrow.h"
 #include "add2/cuda/patches.h"
-#include "add2/cuda/rows.h"
 #include "add2/cuda/scattered.h"
 #include "add2/cuda/skewed.h"
 #include "add2/cuda/table.h"
@@ -152,8 +152,8 @@ class Router : Launcher {
       const Route route = broadcasts ? Route::Broadcast : Route::Strided;
       if (may(route)) return start_strided(route, plan, operands, *this), true;
     }
-    if (may(Route::Rows) && suits_rows(plan, width, size)) {
-      return start_rows(plan, operands, *this), true;
+    if (may(Route::Gapped) && suits_gapped(plan, width, size)) {
+      return start_gapped(plan, operands, *this), true;
     }
     if (may(Route::Scattered)) start_scattered<kUsualRank>(Route::Scattered, plan, operands, *this);
     return may(Route::Scattered);

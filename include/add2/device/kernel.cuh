@@ -18,13 +18,7 @@ __global__ void __launch_bounds__(Body::kThreads)
            ADD2_ARGUMENT typename Arithmetic<Sig>::OwnNumbers numbers) {
   const Arithmetic<Sig> arithmetic{op, numbers};
   const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-#if __CUDA_ARCH__ >= 900
-  // With dependent launch this grid may start while the one before it still runs. No global memory
-  // may be touched before the wait, which is why no pointer is __restrict__: the compiler is free
-  // to hoist such loads over it. The next grid is not released early: that gained nothing, and cost
-  // some calls of about one wave a fifth.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  wait_for_kernel_before();
   if constexpr (Body::kUsesSharedMemory) {
     extern __shared__ __align__(kPackBytes) char shared[];
     typename Body::State state;

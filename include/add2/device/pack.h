@@ -44,6 +44,16 @@ ADD2_FN char* in_register(char* global) {
   return global;
 }
 
+// With dependent launch a grid may start while the one before it still runs. No global memory may
+// be touched before this, which is why no pointer is __restrict__: the compiler is free to hoist
+// such loads over it. The next grid is not released early: that gained nothing, and cost some calls
+// of about one wave a fifth.
+ADD2_FN void wait_for_kernel_before() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // N elements of type T that move in one instruction, and so must be aligned to their total size.
 template <class T, int N>
 struct Packed {

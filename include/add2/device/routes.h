@@ -4,8 +4,8 @@
 
 #include "add2/device/batched.h"
 #include "add2/device/dense.h"
+#include "add2/device/gapped.h"
 #include "add2/device/narrow.h"
-#include "add2/device/rows.h"
 #include "add2/device/scattered.h"
 #include "add2/device/skewed.h"
 #include "add2/device/strided.h"
@@ -18,7 +18,7 @@ enum class Route {
   Offset,
   Broadcast,
   Strided,
-  Rows,
+  Gapped,
   Tiled,
   TiledElements,
   Skewed,
@@ -38,7 +38,7 @@ ADD2_FN constexpr bool always_asks_for_numbers(Route route) {
 
 template <class Sig>
 using Bodies =
-    Types<Flat<Sig>, Offset<Sig>, Strided<Sig, /*AnyAccess=*/false>, Strided<Sig>, Rows<Sig>,
+    Types<Flat<Sig>, Offset<Sig>, Strided<Sig, /*AnyAccess=*/false>, Strided<Sig>, Gapped<Sig>,
           Tiled<Sig, Sig::kWidth>, Tiled<Sig, 1>, Skewed<Sig>, Narrow<Sig>, Batched<Sig>,
           Scattered<Sig>, Scattered<Sig, kAnyRank>, Scattered<Sig, kAnyRank, /*Untyped=*/true>>;
 

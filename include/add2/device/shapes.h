@@ -62,7 +62,7 @@ ADD2_FN constexpr BlockShape strided_shape(Operands operands) {
 // 0.02. All 32 take twice the registers, and lose 0.14.
 constexpr int kGatheredOffsets = 8;
 
-ADD2_FN constexpr BlockShape rows_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
+ADD2_FN constexpr BlockShape gapped_shape(Operands operands) { return {128, operands.spare(4, 1)}; }
 
 // Four elements a thread are better for small calls and worse for large ones; 16 gain nothing.
 ADD2_FN constexpr BlockShape scattered_shape(Operands operands) {

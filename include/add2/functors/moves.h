@@ -65,7 +65,7 @@ struct Where : Selection<3> {
   }
 };
 
-ADD2_BUILT_IN(Copy, Uniform<kLayoutRoutes | routes(Route::Rows), int16_t, int32_t>,
+ADD2_BUILT_IN(Copy, Uniform<kLayoutRoutes | routes(Route::Gapped), int16_t, int32_t>,
               Uniform<kBasicRoutes, Bool, int8_t, int64_t>,
               Mixed<kBasicRoutes | routes(Route::Tiled), float, float, BFloat16>,
               Mixed<kBasicRoutes | routes(Route::Tiled), float, BFloat16, float>,

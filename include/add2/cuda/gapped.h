@@ -1,11 +1,11 @@
-// Host side of the rows route.
+// Host side of the gapped route.
 #pragma once
 
 #include "add2/cuda/strided.h"
 
 namespace add2::cuda {
 
-inline bool suits_rows(const Plan& plan, int width, int64_t size) {
+inline bool suits_gapped(const Plan& plan, int width, int64_t size) {
   const Dim& row = plan.dim[0];
   if (plan.outputs > 1 || row.stride[0] != 1 || size <= tuning::kShiftedAbove) return false;
   for (int k = 0; k < plan.operands; ++k) {
@@ -16,8 +16,8 @@ inline bool suits_rows(const Plan& plan, int width, int64_t size) {
   return width > 2 && row.size >= tuning::kShortestRowPacks * width;
 }
 
-inline void start_rows(const Plan& plan, Operands operands, Launcher& launcher) {
-  RowsArguments<kMaxOperands> rows;
+inline void start_gapped(const Plan& plan, Operands operands, Launcher& launcher) {
+  GappedArguments<kMaxOperands> rows;
   rows.length = plan.dim[0].size;
   rows.row_packs = ceil_div(rows.length + operands.width() - 1, operands.width());
   rows.packs = plan.numel / rows.length * rows.row_packs;
@@ -28,8 +28,8 @@ inline void start_rows(const Plan& plan, Operands operands, Launcher& launcher) 
     rows.operand[k].last = last_offset(plan, k);
     map_operand(rows.operand[k].row, plan, k, /*first=*/1);
   }
-  const BlockShape shape = rows_shape(operands);
-  launcher.start({Route::Rows, &rows, ceil_div(rows.packs, shape.size()), shape.threads});
+  const BlockShape shape = gapped_shape(operands);
+  launcher.start({Route::Gapped, &rows, ceil_div(rows.packs, shape.size()), shape.threads});
 }
 
 }  // namespace add2::cuda

@@ -1,5 +1,5 @@
-// The rows route: an output with gaps, whose rows start anywhere. Each row is walked in packs that
-// are aligned in memory, so its first and last may be partial; inputs are shifted to match.
+// The gapped route: an output with gaps, whose rows start anywhere. Each row is walked in packs
+// that are aligned in memory, so its first and last may be partial; inputs are shifted to match.
 #pragma once
 
 #include "add2/device/index_map.h"
@@ -8,7 +8,7 @@
 namespace add2::cuda {
 
 template <int N>
-struct RowsArguments {
+struct GappedArguments {
   uint32_t length;            // Of a row.
   uint32_t row_packs, packs;  // The most that a row can touch, and those of all rows.
   Divisor by_row_packs;
@@ -21,10 +21,10 @@ struct RowsArguments {
 };
 
 template <class Sig>
-struct Rows : RowsArguments<Sig::kOperands> {
+struct Gapped : GappedArguments<Sig::kOperands> {
   using Signature = Sig;
-  static constexpr int kThreads = rows_shape(Sig::operands()).threads, kWidth = Sig::kWidth;
-  static constexpr int kPacks = rows_shape(Sig::operands()).steps;
+  static constexpr int kThreads = gapped_shape(Sig::operands()).threads, kWidth = Sig::kWidth;
+  static constexpr int kPacks = gapped_shape(Sig::operands()).steps;
   static constexpr bool kUsesSharedMemory = false;
 
   ADD2_FN void run(const Arithmetic<Sig>& arithmetic, uint32_t block, uint32_t thread) const {

@@ -1,0 +1,117 @@
+// The pointwise parts of torch's norms and softmax, as its CUDA kernels round them. They compute in
+// float, and are given the results of device/orders.h.
+#pragma once
+
+#include "add2/arithmetic.h"
+#include "add2/functor.h"
+
+namespace add2 {
+
+struct MeanOfMoments : Functor<1> {
+  ADD2_FN float operator()(int64_t moments) const { return bit_cast<Array<float, 2>>(moments)[0]; }
+};
+
+struct InverseDeviation : Functor<1> {
+  Scalar length, epsilon;
+
+  ADD2_FN float operator()(float squares) const {
+    return inverse_root(rounded_sum(squares / length.as<float>(), epsilon.as<float>()));
+  }
+
+  ADD2_FN float operator()(int64_t moments) const {
+    return (*this)(bit_cast<Array<float, 2>>(moments)[1]);
+  }
+};
+
+struct LayerNorm : Functor<5> {
+  ADD2_FN float operator()(float x, float mean, float inverse) const {
+    return rounded_product(inverse, x - mean);
+  }
+
+  ADD2_FN float operator()(float x, float mean, float inverse, float weight) const {
+    return rounded_product(weight, (*this)(x, mean, inverse));
+  }
+
+  ADD2_FN float operator()(float x, float mean, float inverse, float weight, float bias) const {
+    return std::fma(weight, (*this)(x, mean, inverse), bias);
+  }
+};
+
+struct RmsNorm : Functor<3> {
+  ADD2_FN float operator()(float x, float inverse) const { return rounded_product(inverse, x); }
+
+  ADD2_FN float operator()(float x, float inverse, float weight) const {
+    return rounded_product(weight, (*this)(x, inverse));
+  }
+};
+
+// `centred` is x - mean, or for rms_norm x. The sums are of grad * weight, which rms_norm lacks,
+// and of that times the normalised x.
+struct NormBackward : Functor<6> {
+  Scalar length;
+
+  ADD2_FN float operator()(float grad, float centred, float inverse, float weight,
+                           float weighted_sum, float sum = 0) const {
+    const float n = length.as<float>();
+    const float correction = rounded_product(rounded_product(centred, inverse), weighted_sum);
+    const float scaled = rounded_sum(std::fma(grad, rounded_product(n, weight), -correction), -sum);
+    return rounded_product(scaled, rounded_product(1 / n, inverse));
+  }
+};
+
+struct Scaled : Functor<1> {
+  Scalar factor;
+
+  ADD2_FN float operator()(float x) const { return rounded_product(x, factor.as<float>()); }
+};
+
+struct Difference : Functor<2> {
+  ADD2_FN float operator()(float a, float b) const { return rounded_sum(a, -b); }
+};
+
+// A row's sum is at least 1. The reciprocal is taken once for all of a thread's elements.
+struct Share : Functor<2> {
+  ADD2_FN float operator()(float part, float sum) const {
+    const float quotient = easy_quotient(part, sum, 1 / sum);
+    return has_easy_quotients(part) ? quotient : part / sum;
+  }
+};
+
+struct LogShare : Functor<2> {
+  ADD2_FN float operator()(float shifted, float sum) const {
+    return rounded_sum(shifted, -std::log(sum));
+  }
+};
+
+struct SoftmaxBackward : Functor<3> {
+  ADD2_FN float operator()(float grad, float share, float sum) const {
+    return std::fma(-share, sum, grad);
+  }
+};
+
+// For amax. It takes an element to a float and back with a NaN's payload, which a GPU's casts lose.
+template <class T>
+struct WithPayload : Functor<1> {
+  static constexpr bool kSelects = true;
+
+  ADD2_FN T operator()(float x) const {
+    const uint32_t bits = bit_cast<uint32_t>(x);
+    if constexpr (std::is_same_v<T, Half>) {
+      return x != x ? Half{uint16_t((bits >> 16 & 0xFC00) | (bits >> 13 & 0x3FF))}
+                    : narrow<Half>(x);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return {uint16_t(bits >> 16)};
+    } else {
+      return x;
+    }
+  }
+
+  ADD2_FN float operator()(BFloat16 x) const { return widen(x); }
+
+  ADD2_FN float operator()(Half x) const {
+    const uint32_t nan = (x.bits & 0x8000u) << 16 | 0x7F800000u | (x.bits & 0x3FFu) << 13;
+    return (x.bits & 0x7FFF) > 0x7C00 ? bit_cast<float>(nan) : widen(x);
+  }
+};
+
+}  // namespace add2

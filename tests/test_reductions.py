@@ -1,0 +1,218 @@
+"""Reductions along rows have torch's bits, in each of its regimes and on both sides of their edges."""
+
+import random
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
+
+import add2
+from add2 import _runtime
+from support import assert_same, kernels_run, label, recording_everything, run_python, same_bits, taking
+
+pytestmark = pytest.mark.filterwarnings("error:add2")
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def llama_norm(x, y, w):
+    h = x + y
+    wide = h.float()
+    return h, w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+# Each with the lengths at which torch's order changes, and some between.
+SUMS = [8, 31, 33, 127, 128, 136, 1024, 4096, 8160, 8192, 11264]
+NORMS = [8, 96, 128, 516, 768, 4096, 8200]
+SOFTMAXES = [9, 49, 512, 1024, 1025, 2048, 2049, 9216]
+CHAINS = {
+    "sum": (lambda x, y, w: (x * y).sum(-1), SUMS),
+    "mean": (llama_norm, SUMS),
+    "amax": (lambda x, y, w: (x * w).amax(-1, keepdim=True), SUMS),
+    "layer_norm": (lambda x, y, w: F.layer_norm(x + y, w.shape, w, w.flip(0)) * y, NORMS),
+    "plain layer_norm": (lambda x, y, w: F.layer_norm(x * 2, w.shape) * (1 + w), NORMS),
+    "rms_norm": (lambda x, y, w: F.rms_norm(x + y, w.shape, w), NORMS),
+    "softmax": (lambda x, y, w: (x * 0.125 + y).softmax(-1), SOFTMAXES),
+    "wide softmax": (lambda x, y, w: (x + y).softmax(-1, dtype=torch.float32).to(x.dtype), [512]),
+    "log_softmax": (lambda x, y, w: (x + y).log_softmax(-1), SOFTMAXES),
+}
+
+
+def rows(shape, dtype, device="cuda", skew=0):
+    """Where there are enough, the first few are hostile."""
+    memory = torch.randn(torch.Size(shape).numel() + skew, device=device) * 3 + 1
+    x = memory.to(dtype)[skew:].view(shape)
+    if (flat := x.view(-1, shape[-1])).size(0) > 8:
+        flat[0], flat[1, 3], flat[2, -1], flat[3], flat[4] = -torch.inf, torch.nan, torch.inf, 0, -0.0
+        flat[5, ::2] = -torch.inf
+    return x
+
+
+def outcome(function, inputs):
+    results = tree_leaves(function(*inputs))
+    torch.manual_seed(1)
+    seeds, leaves = list(map(torch.randn_like, results)), [x for x in inputs if x.requires_grad]
+    gradients = torch.autograd.grad(results, leaves, seeds, allow_unused=True) if leaves else []
+    return [x.detach() for x in (*results, *gradients) if x is not None]
+
+
+def assert_as_eager(function, inputs):
+    """Returns the operators that were in our kernels."""
+    expected, actual = outcome(function, inputs), outcome(add2.fuse(function), inputs)
+    log = add2._C.fuse_log(lambda: actual.extend(outcome(add2.fuse(function), inputs)), int)
+    described = [(x.shape, x.stride(), x.storage_offset()) for x in inputs]
+    for i, (got, wanted) in enumerate(zip(actual, expected * 2, strict=True)):
+        assert same_bits(got, wanted) and got.stride() == wanted.stride(), (i, described)
+    return {name for kernel in log.kernels for name in kernel.operators}
+
+
+def is_reduced(names):
+    return any(part in x for x in names for part in ("sum", "mean", "amax", "norm", "softmax"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=label)
+@pytest.mark.parametrize("name", CHAINS)
+def test_each_regime(name, dtype):
+    function, lengths = CHAINS[name]
+    rng = random.Random(f"{name} {dtype}")
+    for length in lengths if dtype == torch.bfloat16 else rng.sample(lengths, len(lengths) // 3 + 1):
+        shape = *rng.choice([(1,), (3,), (2, 2), (9,), (15,), (16,), (7, 19), (7, 19)]), length
+        inputs = rows(shape, dtype), rows(shape, dtype).nan_to_num(0, 0, 0), rows((length,), dtype)
+        assert is_reduced(assert_as_eager(function, inputs)), shape
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=label)
+@pytest.mark.parametrize("name", ["mean", "layer_norm", "rms_norm", "softmax"])
+def test_gradients(name, dtype):
+    for length in (96, 768):
+        inputs = [torch.randn(x, device="cuda").to(dtype) for x in [(5, 9, length)] * 2 + [length]]
+        names = assert_as_eager(CHAINS[name][0], [x.requires_grad_() for x in inputs])
+        assert any("backward" in x or x == "sum" for x in names if is_reduced([x]))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.view(-1)[1 : 1 + 20 * 256].view(20, 256),
+        lambda x: x[:, 4:260],
+        lambda x: x[:, 1:257],
+        lambda x: x[:, :130],
+        lambda x: x[:256, :256].T,
+        lambda x: x[:1, :256].expand(20, 256),
+        lambda x: x[:24, :256].unflatten(0, (4, 6)).transpose(0, 1),
+    ],
+)
+def test_views_before_and_after(view, device):
+    def function(x, w):
+        normed = F.layer_norm(x, w.shape, w)
+        halves = (x * (x * w).mean(-1, keepdim=True)).chunk(2, -1)
+        return x.sum(-1) * 2, normed.mT * 2, torch.cat(halves[::-1], -1), (x * 2).softmax(-1)[1:]
+
+    x = view(torch.randn(300, 264, device=device))
+    with recording_everything():
+        assert_as_eager(function, (x, torch.randn(x.size(-1), device=device)))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=label)
+@pytest.mark.parametrize("length", [9217, 12000, 24512, 50257])
+@pytest.mark.parametrize("widens", [False, True])
+def test_softmax_over_a_vocabulary(length, widens, dtype):
+    def function(x):
+        x = x.float() if widens else x
+        return x.softmax(-1), x.log_softmax(-1)
+
+    assert "sub" in assert_as_eager(function, [rows((120, length), dtype)])
+
+
+def loss(logits, targets, reduction):
+    return F.cross_entropy(logits.float().view(-1, logits.size(-1)), targets.view(-1), reduction=reduction)
+
+
+def picked(logits, targets, _):
+    capped = torch.tanh(logits / 30) * 30
+    return capped.log_softmax(-1).gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("function", "reduction"), [(loss, "mean"), (loss, "sum"), (loss, "none"), (picked, None)]
+)
+@pytest.mark.parametrize("classes", [32000, 50257])
+def test_a_loss_stores_no_wide_logits(function, reduction, classes):
+    logits = (torch.randn(2, 300, classes, device="cuda") * 3).bfloat16().requires_grad_()
+    targets = torch.randint(classes, (2, 300), device="cuda")
+    targets[0, :7] = -100
+    assert_as_eager(lambda x: function(x, targets, reduction), [logits])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    outcome(add2.fuse(lambda x: function(x, targets, reduction)), [logits])
+    assert torch.cuda.max_memory_allocated() - before < (1.1 if reduction else 3.1) * logits.nbytes
+
+
+@pytest.mark.cuda
+def test_a_target_out_of_range_is_an_error():
+    code = """
+        import add2, torch
+        logits, targets = torch.randn(99, 20000, device="cuda"), torch.full((99,), 20000).cuda()
+        try:
+            add2.fuse(lambda: torch.nn.functional.cross_entropy(logits, targets))().item()
+        except RuntimeError as error:
+            print("device-side assert" in str(error))
+    """
+    assert run_python(code).endswith("True\n")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=label)
+@pytest.mark.parametrize("shape", [(1, 64, 256, 256), (3, 96, 61, 67), (40, 64, 21, 21)])
+def test_group_norm(shape, dtype):
+    x, w, b = (torch.randn(x, device="cuda").to(dtype) for x in (shape, shape[1], shape[1]))
+    x[0, 0, 0, 0], x[0, 4:8], x[0, 9] = torch.inf, 0, 1e-30
+    inputs = [x.requires_grad_(), w, b]
+    assert "addcmul" in assert_as_eager(lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), inputs)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("layer_norm", lambda x, w: F.layer_norm(x, w.shape, w, w)),
+        ("layer_norm", lambda x, w: F.layer_norm(x.mT, w.shape, w, w)),
+        ("rms_norm", lambda x, w: F.rms_norm(x, w.shape, w)),
+        ("group_norm", lambda x, w: F.group_norm(x, 32, w, w)),
+        ("softmax", lambda x, w: x.softmax(-1)),
+        ("log_softmax", lambda x, w: x.log_softmax(-1)),
+    ],
+)
+def test_enable(name, function):
+    inputs = [torch.randn(x, device="cuda").bfloat16().requires_grad_() for x in ((40, 192, 192), 192)]
+    expected = outcome(function, inputs)
+    with taking("cuda", verify=True):
+        assert kernels_run(lambda: outcome(function, inputs)) >= 1
+        for pair in zip(outcome(function, inputs), expected, strict=True):
+            assert_same(*pair)
+    assert add2.stats()[name].taken >= 3
+    with taking("cuda", exclude=[name]):
+        assert kernels_run(lambda: outcome(function, inputs)) == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["mean", "layer_norm", "softmax"])
+def test_another_order_is_noticed(name, monkeypatch):
+    def reordered(source, *rest, real=_runtime.for_cuda):
+        for kind, others in (("Sum", "32, 2"), ("Moments", "32, 2")):
+            for height in (1, 4):
+                source = source.replace(f"cuda::{kind}, 32, {height}", f"cuda::{kind}, {others}")
+        return real(source, *rest)
+
+    monkeypatch.setattr(_runtime, "for_cuda", reordered)
+    inputs = [torch.randn(x, device="cuda").bfloat16() for x in ((32, 1024), (32, 1024), 1024)]
+    with recording_everything(inexact=False), warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert_as_eager(CHAINS[name][0], inputs)
+    assert ["differs from torch" in str(x.message) for x in heard] == [True]
