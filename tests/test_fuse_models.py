@@ -116,7 +116,9 @@ def test_on_the_cpu_a_model_waits_for_no_kernel_until_one_pays(monkeypatch):
 
 def test_a_warm_call_runs_no_python_of_ours_but_its_entry(device):
     model, x = add2.fuse(lambda x, net=model_of(3, device): net(x)), torch.ones(3, 16, device=device)
-    model(x).sum().backward()
+    add2._C.fuse_rig(False)
+    for _ in range(2):
+        model(x).sum().backward()
     called = []
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_globals["__name__"]))
     try:
@@ -146,7 +148,7 @@ def pretrained(kind, name, device):
 def small_qwen(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
-    config = transformers.Qwen3Config(12000, num_hidden_layers=2, num_attention_heads=4, **sizes)
+    config = transformers.Qwen3Config(vocab_size=12000, num_hidden_layers=2, num_attention_heads=4, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
 
 

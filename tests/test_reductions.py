@@ -154,6 +154,22 @@ def test_a_loss_stores_no_wide_logits(function, reduction, classes):
     assert torch.cuda.max_memory_allocated() - before < (1.1 if reduction else 3.1) * logits.nbytes
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none", None])
+def test_one_element_of_each_row_is_picked_without_the_rest(reduction, device):
+    x = torch.randn(2, 3, 9300, device=device).bfloat16().requires_grad_()
+    targets = torch.tensor([5, -100, 0, 9299, 7, 7], device=device)
+
+    def function(x):
+        scores = x.float().view(6, -1) * 2 - 1
+        if reduction:
+            return F.nll_loss(scores, targets, reduction=reduction)
+        return scores.gather(1, targets.abs()[:, None])
+
+    with recording_everything():
+        assert {"where", "mul"} <= assert_as_eager(function, [x])
+        assert "\n0 kernels" in "\n" + add2.fuse(function).explain(x)
+
+
 @pytest.mark.cuda
 def test_a_target_out_of_range_is_an_error():
     code = """

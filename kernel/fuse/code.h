@@ -29,7 +29,8 @@ struct Instruction {
   uint8_t inputs = 0;  // The functor's arguments, which are followed by its members.
   uint8_t members = 0;
   uint8_t uncast = 0;       // Bit i: input i is not cast to the common dtype.
-  uint16_t is_per_row = 0;  // Of a slot in a kernel that reduces.
+  bool is_per_row = false;  // Of a slot in a kernel that reduces.
+  bool is_witness = false;  // A self-check is shown its value before it is rounded. See trial.h.
   std::array<uint16_t, kMaxInputs> input = {};
 };
 

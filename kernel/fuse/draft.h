@@ -263,6 +263,8 @@ class Draft {
     if (!formula.functor) return cast(applied.input[0], access.dtype, &step);
     for (const Number& member : formula.members)
       applied.input[applied.inputs + applied.members++] = number(member);
+    const Invocation& call = *step.invocation;
+    applied.is_witness = call.is_rowwise && !step.is_hidden() && (call.is_as_in_float || access.dtype == at::kFloat);
     return cast(emit(applied, &step), access.dtype);
   }
 

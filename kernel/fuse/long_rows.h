@@ -21,7 +21,7 @@ class LongRows {
   // native_group_norm(input, weight, bias, N, C, HxW, groups, eps)
   bool group_norm() {
     const Tensor& x = tensor(0);
-    if (!is_dense_float(x) || !is_weight(1, x) || !is_weight(2, x) || x.dim() < 3) return false;
+    if (!x.is_cuda() || !is_dense_float(x) || !is_weight(1, x) || !is_weight(2, x) || x.dim() < 3) return false;
     const int64_t groups = arguments_[6].toInt(), area = arguments_[5].toInt();
     if (groups < 1 || x.size(1) % groups || area < 2 || x.size(0) * x.size(1) * area != x.numel())
       return false;
@@ -128,7 +128,7 @@ class LongRows {
 
   static bool is_dense_float(const Tensor& x) {
     const at::ScalarType dtype = x.scalar_type();
-    return is_recordable(x) && x.is_cuda() && x.is_contiguous() &&
+    return is_recordable(x) && (x.is_cuda() || cpu_plays_gpu) && x.is_contiguous() &&
            (dtype == at::kFloat || c10::isReducedFloatingType(dtype));
   }
 
@@ -213,7 +213,7 @@ class LongRows {
 
   bool any_softmax(bool is_log) {
     const Tensor& x = tensor(0);
-    if (!is_dense_float(x) || x.dim() < 2 || !is_last(1, x) || x.storage_offset() != 0)
+    if (!x.is_cuda() || !is_dense_float(x) || x.dim() < 2 || !is_last(1, x) || x.storage_offset() != 0)
       return false;
     const int64_t length = x.size(-1);
     if (length <= kLongestShortSoftmax || length >= INT32_MAX / 2 ||

@@ -87,6 +87,7 @@ struct Invocation {
   torch::jit::Stack arguments;  // Its tensors are left out, or they would stay alive.
   int target = -1;              // The argument that it writes.
   bool is_rowwise = false;      // It reduces, and has become several steps.
+  bool is_as_in_float = false;  // On 16-bit floats it computes what it would on floats, and then rounds.
   bool gains_alone = false;     // Even with nothing before or after, our kernel is the faster.
 };
 

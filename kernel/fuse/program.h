@@ -23,6 +23,9 @@ class Program {
                                         last.input[1], ">"));
   }
 
+  // For a self-check of a kernel that reduces: where it is to leave its witnesses.
+  uint32_t* witnesses = nullptr;
+
   const std::string& source() const { return routed_.source(); }
   Standing& on(at::Device device) { return standings_[device.is_cuda() ? device.index() : -1]; }
 
@@ -39,7 +42,7 @@ class Program {
   void launch(const Plan& plan, const Numbers& numbers, at::Device device,
               cuda::Routes allowed = cuda::kTypedRoutes) {
     if (!rowwise_) return routed_.launch(plan, numbers.data(), device, allowed);
-    const cuda::RowwiseLaunch launch(plan);
+    const cuda::RowwiseLaunch launch(plan, witnesses);
     rowwise_->start(device, {launch.blocks, launch.threads, launch.shared_bytes}, launch.arguments,
                     *numbers.data());
   }

@@ -216,7 +216,8 @@ class Recorder {
                     torch::jit::Stack* stack) {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kAutocast({Key::AutocastCPU, Key::AutocastCUDA});
-    constexpr c10::DispatchKeySet kOrdinary = kPlainKeys | c10::DispatchKeySet(Key::BackendSelect);
+    // An absent bias is a tensor without a device, which brings the second of these.
+    constexpr c10::DispatchKeySet kOrdinary = kPlainKeys | c10::DispatchKeySet({Key::BackendSelect, Key::AutogradOther});
     const auto inside = scoped(is_in_operator_, true);
     keys = keys - c10::DispatchKeySet(kRecorderKey);
     const Operator& known = operator_of(op);

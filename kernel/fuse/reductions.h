@@ -54,6 +54,7 @@ class Reductions {
     if (!has_rows(0) || !is_like_rows(1) || !is_last(arguments_[2].toInt())) return false;
     if (length() > 1024 || arguments_[3].toScalarType() != dtype() || !begin({0, 1}, 2, -1))
       return false;
+    invocation_->is_as_in_float = false;
     const Operand product = apply("Mul", {given_[0], given_[1]}, Shape::Whole, dtype());
     const Operand sum = reduce(order("Sum", 32), {product});
     return finish({apply("SoftmaxBackward", {product, given_[1], sum}, Shape::Whole, dtype(), 0)});
@@ -152,8 +153,9 @@ class Reductions {
     const bool is_shared = ceil_div(length(), width) >= std::min(16 * height, 256);
     // What torch does with the ragged ends of a row is not followed.
     if (!is_aligned(0, vector, /*even_if_copied=*/true) ||
-        !begin({0}, 1, std::vector<int64_t>{-1}, /*gains_alone=*/false))
+        !begin({0}, 1, std::vector<int64_t>{-1}))
       return false;
+    invocation_->gains_alone = invocation_->is_as_in_float = false;
 
     const auto reduced = [&](const char* name, const Operand& terms) {
       Operand total =
@@ -248,8 +250,7 @@ class Reductions {
   }
 
   // `tensors` become operands. Argument `changed` is given a value that suits any rank.
-  bool begin(std::initializer_list<int> tensors, int changed = -1, c10::IValue value = {},
-             bool gains_alone = true) {
+  bool begin(std::initializer_list<int> tensors, int changed = -1, c10::IValue value = {}) {
     Tape::Tensors operands;
     for (const int i : tensors) {
       if (!has(i)) continue;
@@ -257,7 +258,7 @@ class Reductions {
       operands.emplace_back(i, &tensor(i));
     }
     invocation_ = invocation_of(op_, arguments_, /*target=*/-1);
-    invocation_->is_rowwise = true, invocation_->gains_alone = gains_alone;
+    invocation_->is_rowwise = invocation_->gains_alone = invocation_->is_as_in_float = true;
     if (changed >= 0) invocation_->arguments[changed] = std::move(value);
     Tape::get().prepare(operands, current_stream(x_->device()));
     for (const auto& [i, operand] : operands) given_[i] = Tape::get().read(*operand, i);

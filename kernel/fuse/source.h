@@ -15,6 +15,7 @@ class Source {
       if (it.kind == Kind::Store) {
         store(it);
       } else if (it.kind != Kind::Rowwise) {
+        if (it.is_witness) witness_ += c10::str(" ^ bit_cast<uint32_t>(", value(place), ".wide())");
         body_ += c10::str("    const auto ", value(place), " = ", expression(it), ";\n");
       }
     }
@@ -35,7 +36,7 @@ class Source {
                        "  using Slots = Types<", listed(output_slots_), ", ", listed(input_slots_),
                        ">;\n");
       parameters = "const Array<uint64_t, kReductions>& reduced, " + parameters;
-      results += ", " + listed(terms_);
+      results += ", " + listed(terms_) + ", " + witness_;
     }
     return c10::str(text, "  ADD2_FN auto operator()(", parameters, ") const {\n", body_,
                     "    return outputs(", results, ");\n  }\n};\n}\n",
@@ -100,7 +101,7 @@ class Source {
                     ", ", name_of(it.common), ">(", listed(members), "), ", listed(arguments), ")");
   }
 
-  std::string body_;
+  std::string body_, witness_ = "0u";
   Texts inputs_, outputs_, input_slots_, output_slots_, orders_, terms_;
   int numbers_ = 0;
 };

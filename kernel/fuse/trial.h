@@ -20,10 +20,9 @@ class Trial {
     length_ = draft.sizes.back();
     // torch's order depends on the number of rows, while they are few.
     rows_ = c10::multiply_integers(draft.sizes) / length_;
-    if (rows_ >= kManyRows) rows_ = kRowElements / length_;
+    if (rows_ >= kManyRows) rows_ = std::max(kRowElements / length_, 4 * kManyRows);
     for (const Access& input : draft.inputs)
-      is_per_column_.push_back(std::count(input.strides.begin(), input.strides.end() - 1, 0) + 1u ==
-                               input.strides.size());
+      is_per_column_.push_back(std::all_of(input.strides.begin(), input.strides.end() - 1, std::logical_not<>()));
   }
 
   // Its operators, for a message.
@@ -50,7 +49,9 @@ class Trial {
     const Probe probe{{rows_, length_}, {length_, 1}, {length_, 1}};
     for (int round = 0; round < (rows_ < kManyRows ? kManyRows : 1); ++round) {
       const Operands operands(*this, probe, device, round);
-      if (!operands.launch(program, route) || !has_torchs_results(operands)) return false;
+      const Tensor witnesses = allocate({rows_, 1}, {}, at::kInt, device);
+      const auto witnessing = scoped(program.witnesses, static_cast<uint32_t*>(witnesses.data_ptr()));
+      if (!operands.launch(program, route) || !has_torchs_results(operands, witnesses.cpu())) return false;
     }
     return true;
   }
@@ -58,8 +59,7 @@ class Trial {
  private:
   using Kind = Instruction::Kind;
 
-  // Another order changes about one 16-bit result in 100,000.
-  static constexpr int64_t kManyRows = 16, kRowElements = 1 << 20;
+  static constexpr int64_t kManyRows = 16, kRowElements = 1 << 16;
 
   // How torch computes one instruction's value.
   struct Call {
@@ -163,18 +163,25 @@ class Trial {
     std::vector<std::pair<Tensor, DType>> inputs_, outputs_;
   };
 
-  bool has_torchs_results(const Operands& operands) const {
+  // Another order of a sum would change hardly any 16-bit result. So a kernel that reduces also gives,
+  // for each row, the exclusive or of its witnesses: floats that have yet to be rounded.
+  bool has_torchs_results(const Operands& operands, Tensor witnesses = {}) const {
     std::vector<Tensor> values;
     for (const Instruction& it : code_) {
       const Call& call = calls_[values.size()];
       values.push_back(call.invocation ? result_of(call, it, values, operands.probe)
                                        : value_of(it, values, operands));
+      if (it.is_witness) {
+        const bool is_wide = values.back().scalar_type() == at::kFloat;
+        const Tensor wide = is_wide ? values.back() : result_of(call, it, values, operands.probe, /*widens=*/true);
+        witnesses.bitwise_xor_(wide.narrow(1, 0, 1).cpu().view(at::kInt));
+      }
       if (it.kind != Kind::Store) continue;
       const Tensor stored = operands.element(it);
       if (!have_same_bits(stored, values.back().expand(stored.sizes()), /*is_self_check=*/true))
         return false;
     }
-    return true;
+    return !witnesses.defined() || !witnesses.any().item<bool>();
   }
 
   // Undefined for what torch keeps to itself, inside an operator.
@@ -192,21 +199,22 @@ class Trial {
   }
 
   static Tensor result_of(const Call& call, const Instruction& it,
-                          const std::vector<Tensor>& values, const Probe& probe) {
+                          const std::vector<Tensor>& values, const Probe& probe, bool widens = false) {
+    const auto is_known = [&](int place) { return 0 <= place && place < int(values.size()); };
     at::DimVector shape;
     for (const Call::Argument& argument : call.arguments) {
-      if (argument.place >= 0)
+      if (is_known(argument.place))
         shape = at::infer_size_dimvector(shape, values[argument.place].sizes());
     }
     const auto operand = [&](int i) {
       const auto& [place, is_cast, sizes] = call.arguments[i];
-      if (place < 0) return Tensor();
+      if (!is_known(place)) return Tensor();
       // These all have dimensions, which the call's own may not have had. So they are promoted
       // here.
       if (!call.invocation->is_rowwise)
         return (is_cast ? values[place].to(torch_dtype(it.common)) : values[place]).expand(shape);
       const Tensor rows = values[place].expand({probe.sizes[0], sizes.back()});
-      return (sizes.size() == 1 ? rows[0] : rows).contiguous();
+      return (sizes.size() == 1 ? rows[0] : rows).to(widens ? at::kFloat : rows.scalar_type()).contiguous();
     };
     Tensor target;
     if (call.invocation->target >= 0)

@@ -25,7 +25,8 @@ struct RowwiseLaunch {
   int threads;
   uint32_t shared_bytes;
 
-  explicit RowwiseLaunch(const Plan& plan) {
+  RowwiseLaunch(const Plan& plan, uint32_t* witnesses) {
+    arguments.witnesses = witnesses;
     static const int kBlockThreads = getenv("ROWT") ? atoi(getenv("ROWT")) : 128;
     constexpr int kSharedBytes = 20 << 10;
     const int64_t length = arguments.length = plan.dim[0].size;

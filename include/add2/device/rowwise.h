@@ -26,6 +26,7 @@ struct RowwiseArguments {
   uint32_t pitch;  // Of a row in shared memory.
   Divisor by_threads_per_row;
   bool backwards;
+  uint32_t* witnesses;  // Null but in a self-check, which gets a word from the start of each row.
   Operand operand[N];  // Outputs first.
 };
 
@@ -39,7 +40,7 @@ struct Slot {
 #ifdef __CUDACC__
 // `Program` lists its Slots and Orders. It is called with the results of the reductions, of which
 // those that are still to come are of no account, and one element of each input. It returns its
-// outputs, and then a term and a scale for each reduction. Each pass keeps what it needs of that.
+// outputs, then a term and a scale for each reduction, and last its witness. Each pass keeps what it needs of that.
 template <class Program, int Width>
 class Rowwise {
   static constexpr int kPacks = kHeldElements / Width;
@@ -68,7 +69,10 @@ class Rowwise {
   __device__ __forceinline__ void run() {
     static_for<kOutputs, kOperands>([&](auto k) { load<k.value>(); });
     static_for<0, Program::kReductions>([&](auto phase) { reduce<phase.value>(); });
-    if (has_row_) static_for<0, kOutputs>([&](auto k) { store<k.value>(); });
+    if (!has_row_) return;
+    static_for<0, kOutputs>([&](auto k) { store<k.value>(); });
+    if (arguments_.witnesses && lane_ == 0)
+      arguments_.witnesses[row_] = output<kOutputs + 2 * Program::kReductions>(evaluate(0, 0));
   }
 
  private:
