@@ -56,7 +56,9 @@ class Job:
 
         def generate() -> Tensor:
             cache.reset()
-            made = model.generate(ids, past_key_values=cache, disable_compile=not self.backend, **options)
+            made = model.generate(
+                ids, past_key_values=cache, disable_compile=not self.backend, **options
+            )
             return torch.stack(made.logits)
 
         return generate

@@ -79,7 +79,9 @@ def forward_row(name: str, compiles: bool) -> Row:
         x: partial(form, *operands) for x, form in forms_of(case.function, compiles).items()
     }
     note = differing(works)
-    return Row("forward", name, timed(works), case.passes * operands[0].nbytes, Goal(case.goal), note)
+    return Row(
+        "forward", name, timed(works), case.passes * operands[0].nbytes, Goal(case.goal), note
+    )
 
 
 def backward_row(length: int, with_weights: bool) -> Row:
@@ -107,7 +109,9 @@ def loss_row(compiles: bool) -> Row:
     differing(works)
     note = "{:,} MB against {:,}".format(*map(peak_megabytes, works.values()))
     case = "cross-entropy, 4096 x 151,936"
-    return Row("with its gradient", case, timed(works, 1), 3 * logits.nbytes, Goal(6, "torch"), note)
+    return Row(
+        "with its gradient", case, timed(works, 1), 3 * logits.nbytes, Goal(6, "torch"), note
+    )
 
 
 def main() -> None:

@@ -186,8 +186,8 @@ MODELS = {
 }
 
 TRAINED = {
-    "Qwen3 with its loss": Model("transformers", _with_loss, _labelled, 4),
-    "Qwen3 with LoRA": Model("peft", _with_lora, _labelled, 4),
+    "Qwen3 with its loss": Model("transformers", _with_loss, _labelled, 8),
+    "Qwen3 with LoRA": Model("peft", _with_lora, _labelled, 8),
     "Swin-T, trained": replace(MODELS["Swin-T"], batch=128),
 }
 # fmt: on

@@ -11,6 +11,7 @@ import add2
 from support import random, same_bits, taking
 from tables import LAYOUTS, OPERATORS, operands_for
 from test_enable_operators import CALLS
+from test_reductions import CHAINS, assert_as_eager, rows
 
 PAIRS = [
     *((dtype, dtype) for dtype in (torch.int8, torch.bfloat16, torch.float64, torch.complex128)),
@@ -52,4 +53,11 @@ for dtype in (torch.bfloat16, torch.float32):
         for call in CALLS.values():
             call(x, y)
 
-print(f"{len(LAYOUTS)} layouts, the lists and all that enable() takes agree with torch")
+for name in ("mean", "layer_norm", "softmax"):
+    function, lengths = CHAINS[name]
+    for length in lengths[1::2]:
+        shapes = (37, length), (37, length), (length,)
+        assert_as_eager(function, [rows(shape, torch.bfloat16) for shape in shapes])
+assert_as_eager(lambda x: x.log_softmax(-1), [rows((70, 20_004), torch.bfloat16)])
+
+print(f"{len(LAYOUTS)} layouts, the lists, the rows and all that enable() takes agree with torch")

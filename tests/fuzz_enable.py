@@ -115,8 +115,22 @@ class Case:
         columns = [self.view([x.shape[1]], x.dtype) for _ in range(4)]
         return "native_batch_norm", [x, *columns, False, 0.1, 1e-5], {}
 
+    def reduce(self):
+        """On either side of a length at which torch's order changes, or our shape."""
+        edge = self.rng.choice([8, 32, 128, 512, 1024, 2048, 9216, 10240, 12256, 24512])
+        length = edge + self.rng.choice([0, 0, 0, -8, -4, -1, 1, 4, 8])
+        name = self.rng.choice(["layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax"])
+        rows = self.rng.choice([1, 2, 9, 37] if name != "group_norm" else [128])
+        x = self.view([1, rows, length])
+        if name.endswith("softmax"):
+            return name, [x, -1], {}
+        if name == "group_norm":
+            return name, [x, 8, *(self.view([rows], x.dtype) for _ in range(2))], {}
+        weights = self.rng.randint(0, 1 + (name == "layer_norm"))
+        return name, [x, [length], *(self.view([length], x.dtype) for _ in range(weights))], {}
 
-KINDS = [Case.arithmetic] * 4 + [Case.addcmul, Case.pad, Case.roll, Case.image]
+
+KINDS = [Case.arithmetic] * 4 + [Case.addcmul, Case.pad, Case.roll, Case.image, Case.reduce]
 KINDS += [Case.unary, Case.copy, Case.select, Case.join] * 2
 
 

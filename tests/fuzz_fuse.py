@@ -49,6 +49,8 @@ OTHERS = """
     a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)
     torch.zeros_like(a); a.data; a.roll(1, 0); a.sum(-1, True); a.amax(-1, True); a.softmax(-1)
     a.log_softmax(-1); F.layer_norm(a, a.shape[-1:]); a.mean(-1).unsqueeze(-1)
+    F.pad(a, (0, 0)); a.flip(-1).add_(b) * c; a.flip(-1).mul_(n).sub_(b).softmax(-1); a.flip(0).neg_()
+    (t := a.flip(0), u := t * 2, t[..., ::2].mul_(3), t[..., ::2].sum() + u)[-1]
 """
 # What a program may do besides computing. `fuse` is add2's or nothing, and `see` takes a note.
 FEATURES = """
@@ -120,7 +122,7 @@ def draw_program(rng, device, writes):
         a, b, c = (rng.choice(names[-2:] if rng.random() < 0.5 else names) for _ in range(3))
         step, number = rng.choice(pool), rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])
         lines.append(f"v{i} = (lambda a, b, c, n: {step})({a}, {b}, {c}, {number})")
-        if "_(" not in step and "out=" not in step:
+        if step not in choices(WRITES):
             is_mask = (
                 step[0] in "m~"
                 or step.endswith("isnan()")
@@ -215,7 +217,12 @@ def train(function, copies, scene, see):
 def outcome(text, fuse, operands, needs_grad, scene):
     """All that could be seen, in order."""
     seen = []
-    scope = {**globals(), "F": torch.nn.functional, "fuse": fuse, "see": lambda x: (seen.append(x), x)[1]}
+    scope = {
+        **globals(),
+        "F": torch.nn.functional,
+        "fuse": fuse,
+        "see": lambda x: (seen.append(x), x)[1],
+    }
     exec(text, scope)
     copies, memories = map(list, zip(*map(fuzz.private_copy, operands), strict=True))
     for x, needed in zip(copies, needs_grad, strict=True):

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 # torch's CPU kernels for these round otherwise than its CUDA ones, which ours follow.
 GPU_ONLY = {"addcmul", "silu", "gelu", "sigmoid", "tanh", "batch_norm"}
+REDUCING = {"layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax"}
 
 
 def normalise(x, y):
@@ -50,6 +51,11 @@ CALLS = {
     "sigmoid": lambda x, y: (y.sigmoid(), aten.sigmoid_backward(x, y)),
     "tanh": lambda x, y: (y.tanh(), aten.tanh_backward(x, y)),
     "batch_norm": normalise,
+    "layer_norm": lambda x, y: aten.native_layer_norm(y, x[0].shape, x[0], x[1], 1e-5),
+    "rms_norm": lambda x, y: F.rms_norm(x, x[0].shape, y[0]),
+    "group_norm": lambda x, y: F.group_norm(x.view(4, 64, -1), 8, y[0, :64], y[1, :64]),
+    "softmax": lambda x, y: y.softmax(-1),
+    "log_softmax": lambda x, y: x.log_softmax(-1),
 }
 
 
@@ -62,6 +68,8 @@ def test_every_row_is_here():
 def test_row(name, dtype, device):
     """On a GPU the operands are large, and nothing is rigged."""
     on_gpu = device == "cuda"
+    if name in REDUCING and not on_gpu:
+        pytest.skip("on the CPU it is torch's")
     rows, columns = (4096, 4096) if on_gpu else (64, 256)
     x, y = (support.random((rows, n * columns), dtype, device, on_gpu)[:, :columns] for n in (1, 2))
     expected = CALLS[name](x, y)
@@ -117,47 +125,22 @@ def is_taken(name, device, call, *operands):
 
 
 def test_the_cpu_takes_what_it_wins():
-    x, tall, short = torch.ones(512, 512), torch.ones(3, 2**14), torch.ones(64)
-
-    def select_rows(count, length):
-        values = torch.ones(count, 16, length)
-        return torch.where(torch.ones(16, 1, dtype=torch.bool), values, values)
-
-    def select_from_gaps(mask):
-        return torch.where(mask, x[:, :256], x[:, :256])
-
-    def times_a_column(length):
-        return torch.ones(64, length).half() * torch.ones(64, 1)
+    x = torch.ones(512, 512)
 
     def add_across(x):
         return x.view(x.shape[::-1]) + x.T
 
     for name, call, wins, loses in [
-        ("add", torch.add, (short, short), (x[:8], x[:8])),
+        ("mul", torch.mul, (x, x.half()), (x, x)),
+        ("mul", torch.mul, (x[:65], x[:65].half()), (x[:64], x[:64].half())),
         ("mul", torch.mul, (x, x.half()), (x, x[0].half())),
-        ("mul", torch.mul, (x[:8, ::2], x[0, ::2].half()), (x[:, ::2], x[:, ::2].half())),
-        ("mul", torch.mul, (x[:8], x[:8].half()), (x[:16, ::2], x[:16, ::2].half())),
-        ("add", torch.add, (x, x.double()), (x, x.cfloat())),
-        ("add", torch.add, (x.T, x.half()), (tall.T, tall.T.contiguous().half())),
-        ("add", torch.add, (x.T, x), (x[:64, :64].T * 1, x[:64, :64] * 1)),
-        ("copy", torch.Tensor.contiguous, (x.T,), (tall.T,)),
-        ("neg", lambda x, out: torch.neg(x, out=out), (x.T, x * 1), (short, short * 1)),
-        ("mul", torch.mul, (x, x.int()), (x, x.long())),
-        ("mul", times_a_column, (256,), (255,)),
-        ("where", lambda x: torch.where(x > 0, x, x), (x[:, :256],), (x[:64, :256],)),
-        ("where", lambda x: torch.where(x > 0, x, x), (x.half()[:, ::2],), (x[:, ::2],)),
-        ("where", lambda x: torch.where(x > 0, x.T, x), (x,), (torch.ones(64, 64),)),
-        ("masked_fill", lambda x: x.masked_fill(x > 0, 2), (x[:9],), (x[:8],)),
-        ("where", select_rows, (64, 8), (64, 7)),
-        ("where", select_rows, (32, 4), (33, 4)),
+        ("mul", torch.mul, (x, x.half()), (x[:, ::2], x[:, ::2].half())),
+        ("add", torch.add, (x, x.int()), (x, x.double())),
         ("add", add_across, (x.view(32, -1),), (x.view(16, -1),)),
-        ("add", add_across, (x.view(16, -1).half(),), (x.view(16, -1),)),
-        ("add", add_across, (x.repeat(2, 1).double(),), (x.double(),)),
+        ("copy", lambda x: x.to(torch.half, memory_format=torch.contiguous_format), (x.T,), (x,)),
         ("copy", lambda out: out.copy_(x.T), (x * 1,), (torch.ones(512, 513)[:, 1:],)),
-        ("copy", torch.Tensor.contiguous, (x.cfloat().T,), (x.cdouble().T,)),
-        ("copy", torch.Tensor.contiguous, (x.view(16, -1).T,), (x.view(2, 16, -1).mT,)),
-        ("copy", torch.Tensor.contiguous, (x.view(2, 32, -1).mT,), (x.view(2, 16, -1).mT,)),
-        ("where", select_from_gaps, (x[:, :256] > 0,), (x[0, :256] > 0,)),
+        ("where", lambda x: torch.where(x > 0, x, x), (x,), (x[:, ::2],)),
+        ("masked_fill", lambda mask: x.masked_fill(mask, 2), (x > 0,), (x[0] > 0,)),
     ]:
         assert is_taken(name, "cpu", call, *wins) and not is_taken(name, "cpu", call, *loses), name
 
@@ -167,59 +150,54 @@ def test_a_gpu_takes_what_it_wins():
     x = torch.ones(2048, 2048, device="cuda")
     large, wide = x.repeat(2, 2), x.repeat(2, 2)[:, :2048]
 
-    def into_gaps(x):
-        x.new_empty(len(x), x.size(1) + 1)[:, 1:].copy_(x)
-
     def join(dim, count=3):
         return lambda x: torch.cat([x] * count, dim)
 
     for name, call, wins, loses in [
         ("silu", F.silu, (x[:, :520],), (x[:, :512],)),
-        ("silu", F.silu, (large[:, ::2],), (x[:, ::2],)),
-        ("neg", torch.neg, (large[:3072],), (large[:3071],)),
-        ("neg", torch.neg, (wide,), (wide.clone(),)),
-        ("copy", into_gaps, (x[:2, :65],), (x[:2, :64],)),
-        ("copy", into_gaps, (large.view(-1, 64),), (large.view(-1, 32),)),
-        ("copy", into_gaps, (x.view(-1, 32),), (large.view(-1, 32),)),
-        ("copy", into_gaps, (large.half().view(-1, 32),), (large.view(-1, 32),)),
-        ("copy", into_gaps, (large.view(32, -1).T,), (large.view(-1, 32),)),
-        ("copy", lambda step: x.clone()[:, ::step].copy_(x[:, ::step]), (3,), (4,)),
-        ("div", torch.div, (x, x[0]), (x[:64], x[0])),
-        ("div", lambda x: x / x[0], (x.half()[:, ::2],), (x[:, ::2],)),
-        ("div", lambda n: x.view(-1, n) / x.view(n, -1).T, (64,), (32,)),
-        ("div", torch.div, (wide, x[0].half()), (wide, x[0])),
+        ("silu", F.silu, (wide,), (wide.clone(),)),
+        ("div", torch.div, (x, x.half()), (x, x)),
         ("where", torch.where, (x[0] > 0, x, x), (x > 0, x, x)),
         ("where", lambda x: torch.where(x.T > 0, x, x), (large,), (x,)),
-        ("addcmul", lambda x: x.addcmul(x, x.T), (x[:256, :256],), (x[:257, :257],)),
         (
             "addcmul",
             lambda n: (y := large.view(-1, n)).addcmul(y, large.view(n, -1).T),
-            (16,),
-            (8,),
+            (64,),
+            (32,),
         ),
-        ("pad", lambda x: F.pad(x, (1, 0)), (large.view(-1, 256),), (large.view(-1, 128),)),
-        ("pad", lambda sides: F.pad(large.view(-1, 64), sides), ((0, 0, 1, 0),), ((1, 0),)),
-        ("roll", lambda x: x.roll(1, 1), (large.view(-1, 2, 32),), (large.view(-1, 2, 16),)),
-        ("roll", lambda x: x.roll(1, 1), (large,), (large.double(),)),
-        ("mul", torch.mul, (x[0, 4:], x[1, 4:]), (x[0, 4:], x[1, 3:-1])),
-        ("add", torch.add, (x[:1024], x[1024:]), (x, x)),
+        ("mul", torch.mul, (x[:32], x[:32]), (x[:33], x[:33])),
+        ("neg", torch.neg, (large[:3072],), (large[:3071],)),
+        ("neg", torch.neg, (wide,), (wide.clone(),)),
         ("sub", torch.sub, (x[:512], x[0]), (x[:512].double(), x[0].double())),
+        ("sub", torch.sub, (x.double(), x[0].double()), (x[:512].double(), x[0].double())),
+        ("pad", lambda x: F.pad(x, (1, 0)), (large.view(-1, 128),), (large.view(-1, 64),)),
+        ("pad", lambda sides: F.pad(large.view(-1, 64), sides), ((0, 0, 1, 0),), ((1, 0),)),
+        ("pad", lambda x: F.pad(x, (1, 0)), (x,), (x[1:],)),
+        ("roll", lambda x: x.roll(1, 1), (large.view(-1, 2, 64),), (large.view(-1, 2, 32),)),
+        ("roll", lambda x: x.roll(1, 1), (large,), (large.double(),)),
         ("cat", join(1), (wide,), (large,)),
         ("cat", join(1), (x.view(8, 2, 2, 2, -1),), (x.view(8, 2, 2, -1),)),
-        ("cat", join(1), (large[:, 1:].clone(),), (x[:, 1:].clone(),)),
-        ("cat", join(1), (large.view(-1, 64)[:, :49],), (large.view(-1, 64)[:, :47],)),
-        ("cat", join(0), (large[1:, 1:],), (large[1:, 1:].clone(),)),
-        ("cat", join(0, 2), (x[:512],), (x[:1024],)),
-        ("cat", join(1, 2), (large,), (x,)),
+        ("cat", lambda n: join(1, n)(x), (2,), (3,)),
+        ("softmax", lambda x: x.softmax(-1), (x[:1025],), (x[:1024],)),
     ]:
         taken = [is_taken(name, "cuda", call, *operands) for operands in (wins, loses)]
         assert taken == [True, False], (name, [getattr(one, "shape", one) for one in wins])
 
 
+@pytest.mark.cuda
+def test_blocks_whose_kernels_are_compiled():
+    video, image = (
+        torch.randn(x, device="cuda").half() for x in ((8, 4, 960, 833), (64, 56, 56, 97))
+    )
+    with taking("cuda", Appetite.GAINS, verify=True):
+        F.pad(video, (1, 1, 1, 1, 2, 0)), image.roll((3, 3), (1, 2)), video.bfloat16().roll(1, 3)
+    assert (add2.stats()["pad"].taken, add2.stats()["roll"].taken) == (1, 2)
+
+
 def test_random_calls(device):
     counts = fuzz_enable(device, seed=1, cases=1500 if device == "cuda" else 4000)
     idle = {name for name, x in counts.items() if not x.taken}
-    assert idle == (GPU_ONLY if device == "cpu" else set())
+    assert idle == (GPU_ONLY | REDUCING if device == "cpu" else set())
 
 
 def test_a_part_of_opinfo(device):

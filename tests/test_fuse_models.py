@@ -74,7 +74,9 @@ def test_what_was_pickled_of_a_fused_module_still_opens():
     assert pickle.loads(stored)(torch.tensor([-1.0, 2])).tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("compile", [torch.compile, lambda x, **_: torch.export.export(x, (torch.ones(3, 16),)).module()])
+@pytest.mark.parametrize(
+    "compile", [torch.compile, lambda x, **_: torch.export.export(x, (torch.ones(3, 16),)).module()]
+)
 def test_it_can_be_compiled_and_exported(compile):
     model, x = add2.fuse(model_of(2)), torch.randn(3, 16)
     assert_same(compile(model, backend="eager", fullgraph=True)(x).detach(), model(x).detach())
@@ -96,7 +98,11 @@ def test_data_parallel_training(tmp_path):
 def test_equal_layers_share_a_kernel_at_any_length(device):
     model = add2.fuse(model_of(30, device).eval())
     with torch.no_grad():
-        kernels = [x for n in (3, 17, 40) for x in planned(lambda n=n: model(torch.ones(n, 16, device=device)))]
+        kernels = [
+            x
+            for n in (3, 17, 40)
+            for x in planned(lambda n=n: model(torch.ones(n, 16, device=device)))
+        ]
     assert len(kernels) == 90 and len({x.source for x in kernels}) == 1
 
 
@@ -115,12 +121,17 @@ def test_on_the_cpu_a_model_waits_for_no_kernel_until_one_pays(monkeypatch):
 
 
 def test_a_warm_call_runs_no_python_of_ours_but_its_entry(device):
-    model, x = add2.fuse(lambda x, net=model_of(3, device): net(x)), torch.ones(3, 16, device=device)
+    model, x = (
+        add2.fuse(lambda x, net=model_of(3, device): net(x)),
+        torch.ones(3, 16, device=device),
+    )
     add2._C.fuse_rig(False)
     for _ in range(2):
         model(x).sum().backward()
     called = []
-    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_globals["__name__"]))
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and called.append(frame.f_globals["__name__"])
+    )
     try:
         model(x).sum().backward()
     finally:
@@ -148,7 +159,9 @@ def pretrained(kind, name, device):
 def small_qwen(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
-    config = transformers.Qwen3Config(vocab_size=12000, num_hidden_layers=2, num_attention_heads=4, **sizes)
+    config = transformers.Qwen3Config(
+        vocab_size=12000, num_hidden_layers=2, num_attention_heads=4, **sizes
+    )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
 
 
@@ -191,7 +204,9 @@ def test_lora_with_accumulation(make, checkpoints, device):
         base = fuse(make(device))
         if checkpoints:
             base.gradient_checkpointing_enable()
-        model = peft.get_peft_model(base, peft.LoraConfig(lora_dropout=0.1, target_modules="all-linear"))
+        model = peft.get_peft_model(
+            base, peft.LoraConfig(lora_dropout=0.1, target_modules="all-linear")
+        )
         weights = [x for x in model.train().parameters() if x.requires_grad]
         optimizer = torch.optim.AdamW(weights, 1e-2)
         for step in range(4):

@@ -1,4 +1,4 @@
-"""The planner, the CPU back end and the GPU routes' index arithmetic, under ASan and UBSan."""
+"""The planner, the CPU back end and the GPU's kernels on the CPU, under ASan and UBSan."""
 
 import os
 import shlex
@@ -27,19 +27,21 @@ ROUTES = {
 }
 
 
+def built(name, standard, folder):
+    flags = "-Og -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing -pthread"
+    sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} -std={standard} {flags} {sanitizers}")
+    run(*compiler, f"-I{ROOT / 'include'}", ROOT / f"tests/native/{name}.cpp", "-o", folder / name)
+    return folder / name
+
+
 @pytest.mark.slow
 def test_random_plans_under_sanitizers(tmp_path):
-    flags = (
-        "-std=c++17 -Og -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing"
-    )
-    sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {flags} {sanitizers}")
-    run(
-        *compiler,
-        f"-I{ROOT / 'include'}",
-        ROOT / "tests/native/sweep.cpp",
-        "-o",
-        tmp_path / "sweep",
-    )
-    taken = dict(line.split() for line in run(tmp_path / "sweep", 1, 2500).splitlines())
-    assert set(taken) == ROUTES
+    said = run(built("sweep", "c++17", tmp_path), 1, 2500)
+    assert {line.split()[0] for line in said.splitlines()} == ROUTES
+
+
+@pytest.mark.slow
+def test_the_row_kernels_add_in_torchs_order(tmp_path):
+    compared, order_mattered = map(int, run(built("rows", "c++20", tmp_path)).split())
+    assert order_mattered > compared / 2 > 50

@@ -84,13 +84,15 @@ def test_every_operator_that_fuse_records_compiles():
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_chain_that_reduces_compiles_with_its_gradients(name):
     inputs = [torch.randn(x, requires_grad=True) for x in ((20, 256), (20, 256), 256)]
-    function = CHAINS[name][0] if name != "rms_norm" else CHAINS["mean"][0]  # A CPU has no such kernel.
+    function = (
+        CHAINS[name][0] if name != "rms_norm" else CHAINS["mean"][0]
+    )  # A CPU has no such kernel.
     with recording_everything():
         log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs), int)
         sources = [kernel.source for kernel in log.kernels if "Orders" in kernel.source]
     assert sources
-    for source, width in zip(sources, (4, 1), strict=False):
-        assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {width}, 256>", 75)
+    for source, shape in zip(sources, ("4, 16, 4, 4, 128", "1, 64, 6, 4, 128"), strict=False):
+        assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {shape}>", 75)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 import add2
 from add2 import _runtime
-from support import assert_same, kernels_run, label, recording_everything, run_python, same_bits, taking
+from support import (
+    assert_same,
+    kernels_run,
+    label,
+    recording_everything,
+    run_python,
+    same_bits,
+    taking,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -24,7 +32,7 @@ def llama_norm(x, y, w):
 
 
 # Each with the lengths at which torch's order changes, and some between.
-SUMS = [8, 31, 33, 127, 128, 136, 1024, 4096, 8160, 8192, 11264]
+SUMS = [8, 31, 33, 127, 128, 136, 1024, 4096, 8160, 8192, 10240]
 NORMS = [8, 96, 128, 516, 768, 4096, 8200]
 SOFTMAXES = [9, 49, 512, 1024, 1025, 2048, 2049, 9216]
 CHAINS = {
@@ -36,6 +44,7 @@ CHAINS = {
     "rms_norm": (lambda x, y, w: F.rms_norm(x + y, w.shape, w), NORMS),
     "softmax": (lambda x, y, w: (x * 0.125 + y).softmax(-1), SOFTMAXES),
     "wide softmax": (lambda x, y, w: (x + y).softmax(-1, dtype=torch.float32).to(x.dtype), [512]),
+    "attention's softmax": (lambda x, y, w: torch._safe_softmax(x + y, -1), [49, 512]),
     "log_softmax": (lambda x, y, w: (x + y).log_softmax(-1), SOFTMAXES),
 }
 
@@ -45,7 +54,13 @@ def rows(shape, dtype, device="cuda", skew=0):
     memory = torch.randn(torch.Size(shape).numel() + skew, device=device) * 3 + 1
     x = memory.to(dtype)[skew:].view(shape)
     if (flat := x.view(-1, shape[-1])).size(0) > 8:
-        flat[0], flat[1, 3], flat[2, -1], flat[3], flat[4] = -torch.inf, torch.nan, torch.inf, 0, -0.0
+        flat[0], flat[1, 3], flat[2, -1], flat[3], flat[4] = (
+            -torch.inf,
+            torch.nan,
+            torch.inf,
+            0,
+            -0.0,
+        )
         flat[5, ::2] = -torch.inf
     return x
 
@@ -61,7 +76,8 @@ def outcome(function, inputs):
 def assert_as_eager(function, inputs):
     """Returns the operators that were in our kernels."""
     expected, actual = outcome(function, inputs), outcome(add2.fuse(function), inputs)
-    log = add2._C.fuse_log(lambda: actual.extend(outcome(add2.fuse(function), inputs)), int)
+    with torch.autograd.set_multithreading_enabled(False):  # The log is this thread's.
+        log = add2._C.fuse_log(lambda: actual.extend(outcome(add2.fuse(function), inputs)), int)
     described = [(x.shape, x.stride(), x.storage_offset()) for x in inputs]
     for i, (got, wanted) in enumerate(zip(actual, expected * 2, strict=True)):
         assert same_bits(got, wanted) and got.stride() == wanted.stride(), (i, described)
@@ -78,7 +94,9 @@ def is_reduced(names):
 def test_each_regime(name, dtype):
     function, lengths = CHAINS[name]
     rng = random.Random(f"{name} {dtype}")
-    for length in lengths if dtype == torch.bfloat16 else rng.sample(lengths, len(lengths) // 3 + 1):
+    for length in (
+        lengths if dtype == torch.bfloat16 else rng.sample(lengths, len(lengths) // 3 + 1)
+    ):
         shape = *rng.choice([(1,), (3,), (2, 2), (9,), (15,), (16,), (7, 19), (7, 19)]), length
         inputs = rows(shape, dtype), rows(shape, dtype).nan_to_num(0, 0, 0), rows((length,), dtype)
         assert is_reduced(assert_as_eager(function, inputs)), shape
@@ -130,7 +148,9 @@ def test_softmax_over_a_vocabulary(length, widens, dtype):
 
 
 def loss(logits, targets, reduction):
-    return F.cross_entropy(logits.float().view(-1, logits.size(-1)), targets.view(-1), reduction=reduction)
+    return F.cross_entropy(
+        logits.float().view(-1, logits.size(-1)), targets.view(-1), reduction=reduction
+    )
 
 
 def picked(logits, targets, _):
@@ -194,6 +214,52 @@ def test_group_norm(shape, dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)
+def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):
+    def function(x):
+        return F.gelu(convolution(x)), norm(x).relu_(), convolution(x).relu_()
+
+    convolution, norm = torch.nn.Conv2d(32, 32, 1), torch.nn.BatchNorm2d(32).eval()
+    for values in (*norm.parameters(), norm.running_mean, norm.running_var):
+        torch.nn.init.uniform_(values, 0.1, 2)
+    torch.nn.ModuleList([convolution, norm]).to("cuda", torch.bfloat16)
+    x = torch.randn(9, 32, 128, 128, device="cuda").to(torch.bfloat16, memory_format=layout)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        for needs_grad in (False, True):
+            names = assert_as_eager(function, [x.requires_grad_(needs_grad)])
+            assert {"add_", "gelu", "relu_"} <= names
+            assert "addcmul" in names or torch.__version__ >= "2.12"  # cuDNN may take bf16.
+
+
+def test_a_small_permuted_bias_and_a_write_that_nobody_sees_cost_no_pass(device):
+    def function(q, bias):
+        return (q @ q.mT).add_(bias.permute(2, 0, 1)).softmax(-1)
+
+    inputs = torch.randn(8, 3, 32, 4, device=device), torch.randn(32, 32, 3, device=device)
+    with recording_everything():
+        assert assert_as_eager(function, inputs) == {"add_", "_softmax"}
+        assert "add_, _softmax (2 in, 1 out" in add2.fuse(function).explain(*inputs)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(9000, 128), (300, 4000), (9, 120_008)])
+def test_rows_that_only_take_a_statistic(shape):
+    def function(x, scale, w):
+        return (x * scale).to(x.dtype) + w
+
+    inputs = (
+        rows(shape, torch.bfloat16),
+        rows((shape[0], 1), torch.float32),
+        rows(shape[1:], torch.bfloat16),
+    )
+    assert assert_as_eager(function, inputs) == {"mul", "_to_copy", "add"}
+    assert (
+        "kReductions = 0"
+        in add2._C.fuse_log(lambda: add2.fuse(function)(*inputs), int).kernels[0].source
+    )
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "function"),
     [
@@ -206,7 +272,9 @@ def test_group_norm(shape, dtype):
     ],
 )
 def test_enable(name, function):
-    inputs = [torch.randn(x, device="cuda").bfloat16().requires_grad_() for x in ((40, 192, 192), 192)]
+    inputs = [
+        torch.randn(x, device="cuda").bfloat16().requires_grad_() for x in ((40, 192, 192), 192)
+    ]
     expected = outcome(function, inputs)
     with taking("cuda", verify=True):
         assert kernels_run(lambda: outcome(function, inputs)) >= 1

@@ -87,14 +87,20 @@ class Capture:
         self._written_in_place = sorted(written - set(copied))
         self._has_writes = bool(written or maybe_written) or len(versions) < len(tensors)
         self._memories: list[Tensor] = []
-        self._results = [self._described(x, tensors) if isinstance(x, Tensor) else x for x in results]
+        self._results = [
+            self._described(x, tensors) if isinstance(x, Tensor) else x for x in results
+        ]
 
     def can_take(self, args: Sequence[Any]) -> bool:
         """Not if it writes, and a tensor that is copied shares its memory with another."""
         if not self._has_writes:
             return True
         copied = {_address(args[i]) for i in self._copied}
-        others = (*self._written_in_place, *self._tensors) if self._copied_back else self._written_in_place
+        others = (
+            (*self._written_in_place, *self._tensors)
+            if self._copied_back
+            else self._written_in_place
+        )
         shared = any(_address(args[i]) in copied for i in others if i not in self._copied)
         return not shared and (len(copied) == len(self._copied) or not self._copied_back)
 
@@ -147,7 +153,9 @@ class Capture:
                 return _View(i, -1, *layout, result.data_ptr() - argument.data_ptr())
         known = [_address(x) for x in self._memories]
         if address not in known:
-            self._memories.append(result.new_empty(0, dtype=torch.uint8).set_(result.untyped_storage()))
+            self._memories.append(
+                result.new_empty(0, dtype=torch.uint8).set_(result.untyped_storage())
+            )
         start = int(result.storage_offset()) * result.itemsize
         return _View(None, [*known, address].index(address), *layout, start)
 
@@ -158,4 +166,6 @@ class Capture:
         if view.argument is not None and base.dtype == view.dtype:
             return base.as_strided(view.shape, view.strides, start // base.itemsize)
         result = base.new_empty(0, dtype=view.dtype)
-        return result.set_(base.untyped_storage(), start // result.itemsize, view.shape, view.strides)
+        return result.set_(
+            base.untyped_storage(), start // result.itemsize, view.shape, view.strides
+        )

@@ -85,7 +85,9 @@ class Replayed:
             i
             for i in self._copied
             if tensors[i].dim() == 1
-            and any(x.name.startswith(("batch_norm", "instance_norm")) for x in placeholders[i].users)
+            and any(
+                x.name.startswith(("batch_norm", "instance_norm")) for x in placeholders[i].users
+            )
         }
         self._needs_gradients = any(x.requires_grad for x in tensors.values())
         self._device = next((x.device for x in tensors.values()), torch.device("cuda"))
@@ -114,7 +116,10 @@ class Replayed:
             _modes(),
             *[args[i].data_ptr() for i in self._weights],
             *[(args[i].data_ptr(), args[i].shape, args[i].stride()) for i in self._caches],
-            *[(args[i].data_ptr() % ALIGNMENT, args[i].shape, args[i].stride()) for i in self._copied],
+            *[
+                (args[i].data_ptr() % ALIGNMENT, args[i].shape, args[i].stride())
+                for i in self._copied
+            ],
             # As text, since -0.0 equals 0.0 and NaN nothing.
             *[repr(x.item() if isinstance(x := args[i], Tensor) else x) for i in self._numbers],
         )

@@ -37,6 +37,17 @@ ADD2_FN T rounded_sum(T a, T b) {
 #endif
 }
 
+// 1 / x, correctly rounded, for an x from 1 to 2^24. A GPU's own division would test for others.
+ADD2_FN float easy_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return std::fma(estimate, -std::fma(x, estimate, -1.f), estimate);
+#else
+  return 1 / x;
+#endif
+}
+
 // a / b, correctly rounded, from 1 / b. That holds for a b from 1 to 2^24, and an a that passes the
 // test below: one whose remainder can neither underflow nor overflow.
 ADD2_FN float easy_quotient(float a, float b, float inverse) {
@@ -44,8 +55,10 @@ ADD2_FN float easy_quotient(float a, float b, float inverse) {
   return std::fma(std::fma(-estimate, b, a), inverse, estimate);
 }
 
+constexpr float kLeastEasyDividend = 1e-22f;
+
 ADD2_FN bool has_easy_quotients(float a) {
-  return (std::fabs(a) > 1e-22f && std::fabs(a) < 1e37f) || bit_cast<uint32_t>(a) == 0;
+  return (std::fabs(a) > kLeastEasyDividend && std::fabs(a) < 1e37f) || bit_cast<uint32_t>(a) == 0;
 }
 
 // a + b. Of two float64 NaNs a GPU keeps the one that the compiler happened to put first; this

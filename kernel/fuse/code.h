@@ -5,8 +5,10 @@
 #include <c10/util/SmallVector.h>
 
 #include <array>
+#include <optional>
 #include <string_view>
 
+#include "add2/device/row_shape.h"
 #include "add2/plan.h"
 
 namespace add2::fuse {
@@ -17,7 +19,7 @@ using Numbers = c10::SmallVector<uint64_t, 16>;
 
 // An instruction's value is known by the instruction's place.
 struct Instruction {
-  // A kernel that reduces ends in Rowwise, whose inputs are its pack's width and its most threads.
+  // A kernel that goes row by row ends in Rowwise, whose inputs hold its RowShape.
   enum class Kind : uint8_t { Load, Number, Cast, Apply, Reduce, Store, Rowwise };
   static constexpr int kMaxInputs = 7;
 
@@ -28,9 +30,9 @@ struct Instruction {
   int8_t half = -1;    // Of a slot that is two neighbours in memory.
   uint8_t inputs = 0;  // The functor's arguments, which are followed by its members.
   uint8_t members = 0;
-  uint8_t uncast = 0;       // Bit i: input i is not cast to the common dtype.
-  bool is_per_row = false;  // Of a slot in a kernel that reduces.
-  bool is_witness = false;  // A self-check is shown its value before it is rounded. See trial.h.
+  uint8_t uncast = 0;        // Bit i: input i is not cast to the common dtype.
+  cuda::Extent extent = {};  // Of a slot in a kernel that goes row by row.
+  bool is_witness = false;   // A self-check is shown its value before it is rounded. See trial.h.
   std::array<uint16_t, kMaxInputs> input = {};
 };
 
@@ -40,6 +42,11 @@ using Code = std::vector<Instruction>;
 
 inline std::string_view bytes_of(const Code& code) {
   return {reinterpret_cast<const char*>(code.data()), code.size() * sizeof(Instruction)};
+}
+
+inline std::optional<cuda::RowShape> row_shape_of(const Code& code) {
+  if (code.back().kind != Instruction::Kind::Rowwise) return std::nullopt;
+  return read<cuda::RowShape>(code.back().input.data());
 }
 
 // The integer that holds two elements.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "add2/cuda/rowwise.h"
+#include "add2/device/pack.h"
 #include "code.h"
 #include "walk.h"
 
@@ -68,6 +69,9 @@ class Draft {
     }
     if (inputs.empty()) load(outputs[0]);  // A functor has at least one. It is never read.
     if (reduces()) {
+      stage_ragged_inputs();
+      has_rows() ? lay_out_rows() : void(obstacle = cure_for_rows());
+    } else if (gains_from_rows(piece) && has_rows() && row_width() > 1) {
       lay_out_rows();
     } else {
       pair_up(inputs, Kind::Load), pair_up(outputs, Kind::Store);
@@ -75,6 +79,7 @@ class Draft {
   }
 
   bool reduces() const { return reductions_ > 0; }
+  bool is_rowwise() const { return code.back().kind == Kind::Rowwise; }
 
   // The value of an argument of an operator that reduces; -1 if the kernel does not need it.
   int place_of(const Invocation& invocation, int argument) const {
@@ -82,6 +87,12 @@ class Draft {
       if (own == &invocation && number == argument) return place;
     }
     return -1;
+  }
+
+  int64_t numel() const { return c10::multiply_integers(sizes); }
+
+  static bool is_per_column(const Access& x) {
+    return std::all_of(x.strides.begin(), x.strides.end() - 1, std::logical_not<>());
   }
 
   bool is_too_large() const {
@@ -103,6 +114,7 @@ class Draft {
   std::vector<const Step*> origins;  // Of each instruction, if it is a step's own.
   c10::SmallVector<Access, 6> inputs, outputs;
   Numbers numbers;
+  std::vector<std::pair<View, View>> copies;  // To, and from. They are due before the launch.
 
  private:
   using Kind = Instruction::Kind;
@@ -191,43 +203,91 @@ class Draft {
     return ++reductions_, emit(reduction, &step);
   }
 
-  // Every operand must have one element for a row, or else the row's elements side by side.
-  void lay_out_rows() {
-    int64_t largest = 1;
-    bool suits = sizes.size() <= cuda::kUsualRank + 1;
-    const auto for_each_slot = [&](const auto& body) {
-      for (const auto* side : {&inputs, &outputs}) std::for_each(side->begin(), side->end(), body);
-    };
-    for_each_slot([&](const Access& access) {
-      const Layout layout = access.over(sizes);
-      suits &= access.strides.back() <= 1 &&
-               layout.end() - layout.begin() < INT32_MAX * layout.itemsize();
-      if (access.strides.back()) largest = std::max(largest, layout.itemsize());
-    });
-    if (!suits) {
-      obstacle = {Obstacle::Cure::Store, ragged_under_ ? ragged_under_ : last_rowwise_};
-      for (const Operand& operand : obstacle->node->step->operands) {
-        if (ragged_under_ && operand.argument >= 0 && operand.node->step)
-          obstacle->node = operand.node.get();
-      }
-      return;
-    }
+  // ---- Going row by row
 
-    const int64_t width = cuda::kPackBytes / largest;
-    bool are_aligned = sizes.back() % width == 0;
-    for_each_slot([&](const Access& access) {
-      if (!access.strides.back()) return;
-      are_aligned &= address_of(access) / c10::elementSize(access.dtype) % width == 0 &&
-                     std::none_of(access.strides.begin(), access.strides.end() - 1,
-                                  [&](int64_t x) { return x % width; });
-    });
-    for (Instruction& it : code) {
-      if (it.kind == Kind::Load || it.kind == Kind::Store)
-        it.is_per_row = (it.kind == Kind::Load ? inputs : outputs)[it.slot].strides.back() == 0;
-    }
-    emit(plain(Kind::Rowwise, {}, 0, are_aligned ? width : 1));
-    code.back().input[1] = cuda::most_threads(sizes.back());
+  template <class Predicate>
+  bool all_slots(const Predicate& holds) const {
+    return std::all_of(inputs.begin(), inputs.end(), holds) &&
+           std::all_of(outputs.begin(), outputs.end(), holds);
   }
+
+  // Every operand must have one element for a row, or else the row's elements side by side.
+  bool has_rows() const {
+    return sizes.size() <= cuda::kUsualRank + 1 && numel() / sizes.back() < INT32_MAX / 2 &&
+           all_slots([&](const Access& access) {
+             const Layout layout = access.over(sizes);
+             return access.strides.back() <= 1 &&
+                    layout.end() - layout.begin() < INT32_MAX * layout.itemsize();
+           });
+  }
+
+  // The pointwise routes would fetch a row's statistics for each pack, and a float among them would
+  // halve the packs of 16-bit operands.
+  bool gains_from_rows(const Piece& piece) const {
+    constexpr int64_t kShortest = 64;
+    const auto is_statistic = [&](const Access& x) {
+      return x.dtype == at::kFloat && x.strides.back() == 0 && !is_per_column(x);
+    };
+    return numel() > cuda::tuning::kCompiledAbove && sizes.back() >= kShortest && !is_widened_ &&
+           piece.stores[0].of.node->step->stream.device().is_cuda() &&
+           std::any_of(inputs.begin(), inputs.end(), is_statistic);
+  }
+
+  // Such as T5's position bias, which is permuted, and the same for the whole batch.
+  void stage_ragged_inputs() {
+    for (Access& input : inputs) {
+      Layout from = input.over(sizes);
+      if (input.strides.back() <= 1 || 4 * from.bytes() > numel() * from.itemsize()) continue;
+      for (size_t d = 0; d < sizes.size(); ++d) from.sizes[d] = from.strides[d] ? sizes[d] : 1;
+      const Layout to{from.dtype, from.sizes, at::DimVector(c10::contiguous_strides(from.sizes))};
+      const NodePointer copy = std::make_shared<Node>();
+      copy->storage = allocate(to.sizes, {}, to.dtype, input.node->storage.device()).storage();
+      copies.push_back({{copy, to}, {input.node->shared_from_this(), from}});
+      input = Access::of(copy.get(), to);
+    }
+  }
+
+  Obstacle cure_for_rows() const {
+    if (!ragged_under_) return {Obstacle::Cure::Store, last_rowwise_};
+    Node* const argument = ragged_under_->step->pending_argument();
+    return {Obstacle::Cure::Store, argument ? argument : ragged_under_};
+  }
+
+  int row_width() const {
+    size_t largest = 2;
+    all_slots([&](const Access& x) {
+      return largest = std::max(largest, x.strides.back() * c10::elementSize(x.dtype));
+    });
+    const int width = cuda::kPackBytes / largest;
+    const auto is_aligned = [&](const Access& x) {
+      return !x.strides.back() || (address_of(x) / c10::elementSize(x.dtype) % width == 0 &&
+                                   std::none_of(x.strides.begin(), x.strides.end() - 1,
+                                                [&](int64_t step) { return step % width; }));
+    };
+    return sizes.back() % width == 0 && all_slots(is_aligned) ? width : 1;
+  }
+
+  void lay_out_rows() {
+    std::vector<bool> is_reduced(code.size());
+    int streams = 0;
+    for (size_t place = code.size(); place-- > 0;) {
+      Instruction& it = code[place];
+      const int sources = it.kind == Kind::Cast ? 1 : it.inputs;
+      for (int i = 0; i < sources && (is_reduced[place] || it.kind == Kind::Reduce); ++i)
+        is_reduced[it.input[i]] = true;
+      if (it.kind != Kind::Load && it.kind != Kind::Store) continue;
+      const Access& access = (it.kind == Kind::Load ? inputs : outputs)[it.slot];
+      const bool is_shared = it.kind == Kind::Load && !is_reduced[place] && is_per_column(access);
+      it.extent = access.strides.back() == 0 ? cuda::Extent::PerRow
+                  : is_shared                ? cuda::Extent::Shared
+                                             : cuda::Extent::Whole;
+      streams += it.kind == Kind::Load && it.extent == cuda::Extent::Whole;
+    }
+    const cuda::RowShape shape = cuda::row_shape(sizes.back(), row_width(), streams, reduces());
+    memcpy(code[emit(plain(Kind::Rowwise, {}, 0))].input.data(), &shape, sizeof shape);
+  }
+
+  // ---- Inlining
 
   int inlined(const Access& access, const Step& step) {
     // Views can multiply the work without bound.
@@ -264,7 +324,8 @@ class Draft {
     for (const Number& member : formula.members)
       applied.input[applied.inputs + applied.members++] = number(member);
     const Invocation& call = *step.invocation;
-    applied.is_witness = call.is_rowwise && !step.is_hidden() && (call.is_as_in_float || access.dtype == at::kFloat);
+    applied.is_witness =
+        call.is_rowwise && !step.is_hidden() && (call.is_as_in_float || access.dtype == at::kFloat);
     return cast(emit(applied, &step), access.dtype);
   }
 
@@ -321,8 +382,10 @@ class Draft {
 };
 
 // Ends a plan whose dimensions have been added, the last first.
-inline void finish(Plan& plan, bool reduces) {
-  if (!reduces) return plan.simplify();
+inline void finish(Plan& plan, bool is_rowwise) {
+  if (!is_rowwise) return plan.simplify();
+  std::sort(plan.dim + 1, plan.dim + plan.rank,
+            [](const Dim& a, const Dim& b) { return a.stride[0] < b.stride[0]; });
   for (int d = 0; d < plan.rank; ++d) plan.numel *= plan.dim[d].size;
 }
 

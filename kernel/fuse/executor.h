@@ -22,7 +22,7 @@ void fill(Plan& plan, const Draft& draft, const DataOf& data_of) {
   }
   for (size_t d = draft.sizes.size(); d-- > 0;)
     plan.add_dim(draft.sizes[d], [&](int k) { return operands[k]->strides[d]; });
-  finish(plan, draft.reduces());
+  finish(plan, draft.is_rowwise());
 }
 
 inline Piece piece_of(const NodePointer& root) {
@@ -133,9 +133,10 @@ class Executor {
         std::vector<Piece> pieces;
         for (const NodePointer& root : roots) pieces.push_back(piece_of(root));
         const Drafts drafts(std::move(pieces));
-        if (drafts.needed && !drafts.needed->step->follows_write &&
-            (roots.size() > 1 || drafts.needed != roots[0].get())) {
-          compute_together({drafts.needed->shared_from_this()});
+        const bool needs_itself = roots.size() == 1 && drafts.needed == roots[0].get();
+        Node* const first = needs_itself ? roots[0]->step->pending_argument() : drafts.needed;
+        if (first && !first->step->follows_write) {
+          compute_together({first->shared_from_this()});
         } else if (drafts.needed || (writes && !keep_order(drafts.all))) {
           return replay(roots, Log::Left::Reason::Overlapping);
         } else {
@@ -156,11 +157,9 @@ class Executor {
   static bool is_for_torch(const Step& step) {
     bool is_dense = std::holds_alternative<Pointwise>(step.formula);
     if (step.invocation->is_rowwise) {
-      const auto is_pending = [](const Operand& x) { return x.argument >= 0 && x.node->step; };
       const bool is_large =
           step.result.numel() > cuda::tuning::kCompiledAbove || !takeover::minds_speed();
-      return std::none_of(step.operands.begin(), step.operands.end(), is_pending) &&
-             !(step.invocation->gains_alone && is_large);
+      return !step.pending_argument() && !(step.invocation->gains_alone && is_large);
     }
     for (const Operand& operand : step.operands) {
       if (operand.node->step) return false;
@@ -223,6 +222,10 @@ class Executor {
     if (!are_ready) return false;
 
     const auto profiled = python::profile("fuse", {});
+    for (const Draft& draft : drafts) {
+      for (const auto& [to, from] : draft.copies)
+        to.layout.on(to.node->storage).copy_(from.layout.on(from.node->storage));
+    }
     for (size_t i = 0; i < drafts.size(); ++i)
       launches[i].first->launch(*launches[i].second, drafts[i].numbers, device);
     for (size_t i = 0; i < roots.size(); ++i) {

@@ -21,7 +21,8 @@ class LongRows {
   // native_group_norm(input, weight, bias, N, C, HxW, groups, eps)
   bool group_norm() {
     const Tensor& x = tensor(0);
-    if (!x.is_cuda() || !is_dense_float(x) || !is_weight(1, x) || !is_weight(2, x) || x.dim() < 3) return false;
+    if (!x.is_cuda() || !is_dense_float(x) || !is_weight(1, x) || !is_weight(2, x) || x.dim() < 3)
+      return false;
     const int64_t groups = arguments_[6].toInt(), area = arguments_[5].toInt();
     if (groups < 1 || x.size(1) % groups || area < 2 || x.size(0) * x.size(1) * area != x.numel())
       return false;
@@ -33,23 +34,32 @@ class LongRows {
     const int vector =
         ADD2_TORCH >= 216 && length % packed == 0 && x.storage_offset() % packed == 0 ? packed : 1;
     const auto run = [&](Arguments arguments) { return normalise_groups(arguments, vector); };
-    return is_trusted(
-               x, {vector}, run,
-               [&] {
-                 const int64_t own_area = vector > 1 ? 20'008 : 20'011;
-                 const auto values = [&](at::IntArrayRef sizes, int which) {
-                   return probe_values(sizes, x.scalar_type(), which, which == 0).to(x.device());
-                 };
-                 return torch::jit::Stack{values({2, 24, own_area}, 0),
-                                          values({24}, 1),
-                                          values({24}, 2),
-                                          2,
-                                          24,
-                                          own_area,
-                                          8,
-                                          1e-5};
-               }) &&
-           (results = run(arguments_), true);
+    const auto probe = [&] {
+      const int64_t own_area = vector > 1 ? 20'008 : 20'011;
+      const Tensor image = values_like(x, {2, 24, own_area}, 0);
+      return torch::jit::Stack{
+          image, values_like(x, {24}, 1), values_like(x, {24}, 2), 2, 24, own_area, 8, 1e-5};
+    };
+    return run_if_trusted({vector}, run, probe);
+  }
+
+  // native_batch_norm(input, weight, bias, mean, variance, training, momentum, eps), where the
+  // statistics are given. A small one would pay more for being spelled out than it gains.
+  bool batch_norm() {
+    const Tensor& x = tensor(0);
+    if (arguments_[5].toBool() || !x.is_cuda() || x.dim() != 4 || !is_recordable(x)) return false;
+    if (!is_weight(1, x) || !is_weight(2, x) || !is_weight(3, x) || !is_weight(4, x)) return false;
+    const at::MemoryFormat format = x.suggest_memory_format();
+    if (!x.is_contiguous(format) || x.size(1) == 1 || x.size(2) == 1 || x.size(3) == 1 ||
+        x.numel() <= 4 * cuda::tuning::kCompiledAbove || x.numel() >= INT32_MAX || x.size(0) == 1)
+      return false;
+    const auto probe = [&] {
+      const auto column = [&](int which) { return values_like(x, {24}, which); };
+      const Tensor image = values_like(x, {2, 24, 16, 16}, 0).contiguous(format);
+      return torch::jit::Stack{image,           column(1), column(2), column(3),
+                               column(4).abs(), false,     0.1,       1e-5};
+    };
+    return run_if_trusted({int(format)}, normalise_channels, probe);
   }
 
   // gather(self, dim, index, sparse_grad)
@@ -177,6 +187,16 @@ class LongRows {
     return all.try_emplace(source + full, source, full).first->second;
   }
 
+  static Tensor values_like(const Tensor& x, at::IntArrayRef sizes, int which) {
+    return probe_values(sizes, x.scalar_type(), which, /*has_edges=*/which == 0).to(x.device());
+  }
+
+  template <class Run, class MakeProbe>
+  bool run_if_trusted(std::vector<int64_t> regime, const Run& run, const MakeProbe& probe) {
+    return is_trusted(tensor(0), std::move(regime), run, probe) &&
+           (results = run(arguments_), true);
+  }
+
   // At the first call of each regime, `run` must agree with torch on the arguments that `probe`
   // makes.
   template <class Run, class MakeProbe>
@@ -213,7 +233,8 @@ class LongRows {
 
   bool any_softmax(bool is_log) {
     const Tensor& x = tensor(0);
-    if (!x.is_cuda() || !is_dense_float(x) || x.dim() < 2 || !is_last(1, x) || x.storage_offset() != 0)
+    if (!x.is_cuda() || !is_dense_float(x) || x.dim() < 2 || !is_last(1, x) ||
+        x.storage_offset() != 0)
       return false;
     const int64_t length = x.size(-1);
     if (length <= kLongestShortSoftmax || length >= INT32_MAX / 2 ||
@@ -228,13 +249,11 @@ class LongRows {
       return Results{long_softmax(own, own.is_same(x) ? stored : own.to(dtype), is_log,
                                   arguments[2].toBool())};
     };
-    return is_trusted(x, {int(dtype), length, arguments_[2].toBool()}, run,
-                      [&] {
-                        const Tensor values =
-                            probe_values({9, length}, dtype, 0).to(x.device()).to(x.scalar_type());
-                        return torch::jit::Stack{values, -1, arguments_[2]};
-                      }) &&
-           (results = run(arguments_), true);
+    const auto probe = [&] {
+      return torch::jit::Stack{values_like(stored, {9, length}, 0).to(x.scalar_type()), -1,
+                               arguments_[2]};
+    };
+    return run_if_trusted({int(dtype), length, arguments_[2].toBool()}, run, probe);
   }
 
   // If x is only promised, as a cast from 16 bits, the statistics are taken of those. Either way
@@ -347,7 +366,20 @@ class LongRows {
     return rows;
   }
 
-  // ---- group_norm
+  // ---- Norms
+
+  static Results normalise_channels(Arguments arguments) {
+    const auto given = [&](int i) -> const Tensor& { return arguments[i].toTensor(); };
+    const auto column = [](const Tensor& values) { return values.view({-1, 1, 1}); };
+    return recorded([&] {
+      const Tensor mean = given(3).to(at::kFloat, /*non_blocking=*/false, /*copy=*/true),
+                   inverse = (given(4).to(at::kFloat) + arguments[7].toDouble()).rsqrt();
+      const Tensor scaled = (given(0) - column(mean)) * column(given(1));
+      return Results{
+          at::addcmul(column(given(2)), scaled, column(inverse)).to(given(0).scalar_type()), mean,
+          inverse};
+    });
+  }
 
   static Results normalise_groups(Arguments arguments, int vector) {
     constexpr int kWarps = 16, kMomentsBytes = 12;  // See add2/device/long_rows.h.

@@ -87,8 +87,9 @@ struct Invocation {
   torch::jit::Stack arguments;  // Its tensors are left out, or they would stay alive.
   int target = -1;              // The argument that it writes.
   bool is_rowwise = false;      // It reduces, and has become several steps.
-  bool is_as_in_float = false;  // On 16-bit floats it computes what it would on floats, and then rounds.
-  bool gains_alone = false;     // Even with nothing before or after, our kernel is the faster.
+  bool is_as_in_float =
+      false;  // On 16-bit floats it computes what it would on floats, and then rounds.
+  bool gains_alone = false;  // Even with nothing before or after, our kernel is the faster.
 };
 
 inline std::string name_of(const c10::OperatorHandle& op) {
@@ -118,6 +119,9 @@ struct Step {
   // torch cannot make such a step by itself, so it is never stored.
   bool is_hidden() const { return output < 0; }
 
+  // An argument of its operator that has yet to be computed, if there is one.
+  Node* pending_argument() const;
+
   int64_t eager_bytes() const {
     int64_t all = is_hidden() ? 0 : result.bytes();
     for (const Operand& operand : operands)
@@ -140,10 +144,17 @@ struct Node : std::enable_shared_from_this<Node> {
   c10::SmallVector<std::weak_ptr<Node>, 2> readers;
   std::vector<Node*> writes;  // To its storage, that have not been made. They are apart.
 
-  // For the searches in graph.h.
+  // See Search.
   uint64_t visit = 0;
   int mark = 0;
 };
+
+inline Node* Step::pending_argument() const {
+  for (const Operand& operand : operands) {
+    if (operand.argument >= 0 && operand.node->step) return operand.node.get();
+  }
+  return nullptr;
+}
 
 // Drops the dead whenever the list is full, so that adding stays cheap.
 template <class List, class T>

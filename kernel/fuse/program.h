@@ -1,4 +1,4 @@
-// Code, with its kernels: one for each route that it takes, or one that reduces along rows.
+// Code, with its kernels: one for each route that it takes, or one that goes row by row.
 #pragma once
 
 #include <map>
@@ -16,11 +16,12 @@ class Program {
     int64_t missed_bytes = 0;  // What it would have saved, had it been ready.
   };
 
-  explicit Program(const Code& code) : routed_(Source(code).text(), Generated::Kind::Program) {
-    const Instruction& last = code.back();
-    if (last.kind != Instruction::Kind::Rowwise) return;
-    rowwise_.emplace(source(), c10::str("add2::cuda::rowwise<add2::Op, ", last.input[0], ", ",
-                                        last.input[1], ">"));
+  explicit Program(const Code& code)
+      : routed_(Source(code).text(), Generated::Kind::Program), shape_(row_shape_of(code)) {
+    if (!shape_) return;
+    const auto [width, threads, packs, sure, block] = *shape_;
+    const std::string numbers = c10::Join(", ", std::array{width, threads, packs, sure, block});
+    rowwise_.emplace(source(), "add2::cuda::rowwise<add2::Op, " + numbers + ">");
   }
 
   // For a self-check of a kernel that reduces: where it is to leave its witnesses.
@@ -30,9 +31,8 @@ class Program {
   Standing& on(at::Device device) { return standings_[device.is_cuda() ? device.index() : -1]; }
 
   // Where there is only one kernel, it counts as the flat route.
-  cuda::Routes routes_for(const Plan& plan, at::Device device,
-                          cuda::Routes allowed = cuda::kTypedRoutes) {
-    return rowwise_ ? cuda::routes(cuda::Route::Flat) : routed_.routes_for(plan, device, allowed);
+  cuda::Routes routes_for(const Plan& plan, at::Device device, cuda::Limits limits = {}) {
+    return rowwise_ ? cuda::routes(cuda::Route::Flat) : routed_.routes_for(plan, device, limits);
   }
 
   Recipe recipe(const Plan& plan, at::Device device, cuda::Route route) const {
@@ -40,15 +40,16 @@ class Program {
   }
 
   void launch(const Plan& plan, const Numbers& numbers, at::Device device,
-              cuda::Routes allowed = cuda::kTypedRoutes) {
-    if (!rowwise_) return routed_.launch(plan, numbers.data(), device, allowed);
-    const cuda::RowwiseLaunch launch(plan, witnesses);
-    rowwise_->start(device, {launch.blocks, launch.threads, launch.shared_bytes}, launch.arguments,
+              cuda::Limits limits = {}) {
+    if (!rowwise_) return routed_.launch(plan, numbers.data(), device, limits);
+    const cuda::RowwiseLaunch launch(plan, *shape_, witnesses);
+    rowwise_->start(device, {launch.blocks, shape_->block_threads()}, launch.arguments,
                     *numbers.data());
   }
 
  private:
   Generated routed_;
+  std::optional<cuda::RowShape> shape_;
   std::optional<CompiledKernel> rowwise_;
   std::map<int, Standing> standings_;
 };

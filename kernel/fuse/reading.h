@@ -139,6 +139,14 @@ class Reading {
     return copy_of(self, self.scalar_type(), arguments_[1]);
   }
 
+  // constant_pad_nd(self, widths, value), where there turns out to be nothing to add.
+  bool pad() {
+    const Tensor& self = arguments_[0].toTensor();
+    const at::DimVector widths = arguments_[1].toDimVector();
+    return widths.size() % 2 == 0 && int64_t(widths.size()) <= 2 * self.dim() &&
+           widths == at::DimVector(widths.size(), 0) && copy_of(self, self.scalar_type(), {});
+  }
+
   bool copy() {
     const Tensor& source = arguments_[1].toTensor();
     const at::ScalarType dtype = target->scalar_type();

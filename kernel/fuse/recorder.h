@@ -48,6 +48,7 @@ class Recorder {
     Composite,  // It calls other operators, and touches no element itself.
     Blind,      // It looks at no element of its arguments.
     View,
+    Convolution,  // It adds its bias with an operator, which is worth hearing of.
     Step,
   };
 
@@ -120,6 +121,8 @@ class Recorder {
                           "t", "transpose", "permute", "select", "slice", "squeeze", "unsqueeze",
                           "expand", "split", "split_with_sizes", "unbind", "diagonal", "unfold"})) {
       known.role = known.writes ? Role::Other : Role::View;
+    } else if (is_one_of(name, {"convolution", "_convolution"}) && !known.writes) {
+      known.role = Role::Convolution;
     } else if ((known.reader = reader_of(schema, name, known.writes)).read || known.in_short_rows ||
                known.in_long_rows) {
       known.role = Role::Step;
@@ -140,10 +143,12 @@ class Recorder {
             {"aten::_fused_rms_norm", {&Reductions::rms_norm, nullptr}},
             {"aten::_fused_rms_norm_backward", {&Reductions::rms_norm_backward, nullptr}},
             {"aten::_softmax", {&Reductions::softmax, &LongRows::softmax}},
+            {"aten::_safe_softmax", {&Reductions::safe_softmax, nullptr}},
             {"aten::_softmax_backward_data", {&Reductions::softmax_backward, nullptr}},
             {"aten::_log_softmax", {&Reductions::log_softmax, &LongRows::log_softmax}},
             {"aten::_log_softmax_backward_data", {nullptr, &LongRows::log_softmax_backward}},
             {"aten::native_group_norm", {nullptr, &LongRows::group_norm}},
+            {"aten::native_batch_norm", {nullptr, &LongRows::batch_norm}},
             {"aten::gather", {nullptr, &LongRows::gather}},
             {"aten::gather_backward", {nullptr, &LongRows::gather_backward}},
             {"aten::nll_loss_forward", {nullptr, &LongRows::nll_loss}},
@@ -157,6 +162,7 @@ class Recorder {
     static const std::map<std::string, bool (Reading::*)()> kOthers = {
         {"aten::_to_copy", &Reading::cast},
         {"aten::clone", &Reading::clone},
+        {"aten::constant_pad_nd", &Reading::pad},
         {"aten::copy_", &Reading::copy},
         {"aten::fill_.Scalar", &Reading::fill},
         {"aten::zero_", &Reading::fill},
@@ -212,12 +218,19 @@ class Recorder {
     return concerns;
   }
 
+  static bool has_large_bias(Arguments arguments) {
+    const Tensor& input = arguments[0].toTensor();
+    return arguments[2].isTensor() && arguments[2].toTensor().defined() && input.is_cuda() &&
+           input.numel() > cuda::tuning::kCompiledAbove / 4;
+  }
+
   static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kAutocast({Key::AutocastCPU, Key::AutocastCUDA});
     // An absent bias is a tensor without a device, which brings the second of these.
-    constexpr c10::DispatchKeySet kOrdinary = kPlainKeys | c10::DispatchKeySet({Key::BackendSelect, Key::AutogradOther});
+    constexpr c10::DispatchKeySet kOrdinary =
+        kPlainKeys | c10::DispatchKeySet({Key::BackendSelect, Key::AutogradOther});
     const auto inside = scoped(is_in_operator_, true);
     keys = keys - c10::DispatchKeySet(kRecorderKey);
     const Operator& known = operator_of(op);
@@ -238,10 +251,13 @@ class Recorder {
         return op.redispatchBoxed(with_low_key, stack);
       const Watching paused(false);
       if (!record_or_make_way(op, known, *stack)) return op.redispatchBoxed(keys, stack);
-      if (known.writes && keys.has(Key::ADInplaceOrView)) bump_version(stack->back().toTensor());
+      if (known.reader.target >= 0 && keys.has(Key::ADInplaceOrView))
+        bump_version(stack->back().toTensor());
       return;
-    } else if (known.role == Role::Other) {
+    } else if (known.role != Role::Blind) {
       make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
+      if (known.role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
+        return op.redispatchBoxed(keys, stack);
     }
     const Watching paused(false);
     op.redispatchBoxed(keys, stack);

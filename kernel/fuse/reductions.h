@@ -46,8 +46,11 @@ class Reductions {
   bool rms_norm_backward() { return norm_backward(/*mean=*/-1, /*inverse=*/3, /*weight=*/4); }
 
   // _softmax(self, dim, half_to_float), and _log_softmax
-  bool softmax() { return any_softmax(/*is_log=*/false); }
-  bool log_softmax() { return any_softmax(/*is_log=*/true); }
+  bool softmax() { return any_softmax(Softmax::Plain); }
+  bool log_softmax() { return any_softmax(Softmax::Log); }
+
+  // _safe_softmax(self, dim, dtype), which attention calls where it has no kernel of its own
+  bool safe_softmax() { return arguments_[2].isNone() && any_softmax(Softmax::Safe); }
 
   // _softmax_backward_data(grad, output, dim, input_dtype)
   bool softmax_backward() {
@@ -68,6 +71,7 @@ class Reductions {
  private:
   enum class Shape { Whole, PerRow, WithoutRow };
   enum class Fold { Sum, Mean, Largest };
+  enum class Softmax { Plain, Log, Safe };
   static constexpr int kHidden = -1;
 
   // ---- The operators' longer parts
@@ -113,19 +117,23 @@ class Reductions {
     return true;
   }
 
-  bool any_softmax(bool is_log) {
+  bool any_softmax(Softmax kind) {
     if (!has_rows(0) || !is_last(arguments_[1].toInt())) return false;
-    const bool widens = arguments_[2].toBool();
+    const bool is_safe = kind == Softmax::Safe, widens = !is_safe && arguments_[2].toBool();
     if (widens ? dtype() != at::kHalf || length() > 1024 : length() > kLongestShortSoftmax)
       return false;
     if (!begin({0}, 1, -1)) return false;
-    const Operand peak = reduce(order("Peak", 32), {given_[0]});
+    const Operand peak = reduce(
+        order("Peak", 32),
+        {is_safe ? apply("NanAsInfinity", {given_[0]}, Shape::Whole, at::kFloat) : given_[0]});
     const Operand shifted = apply("Difference", {given_[0], peak}, Shape::Whole, at::kFloat);
     const Operand part = apply("Exp", {shifted}, Shape::Whole, at::kFloat);
     const Operand sum = reduce(order("Sum", 32, length() > 2048 ? 32 : 1), {part});
     const at::ScalarType gives = widens ? at::kFloat : dtype();
-    return finish({is_log ? apply("LogShare", {shifted, sum}, Shape::Whole, gives, 0)
-                          : apply("Share", {part, sum}, Shape::Whole, gives, 0)});
+    if (kind == Softmax::Log)
+      return finish({apply("LogShare", {shifted, sum}, Shape::Whole, gives, 0)});
+    return finish(
+        {apply("Share", {part, sum, is_safe ? peak : Operand()}, Shape::Whole, gives, 0)});
   }
 
   bool fold(Fold kind) {
@@ -152,8 +160,7 @@ class Reductions {
     const int width = std::min(steps, 512 / height);
     const bool is_shared = ceil_div(length(), width) >= std::min(16 * height, 256);
     // What torch does with the ragged ends of a row is not followed.
-    if (!is_aligned(0, vector, /*even_if_copied=*/true) ||
-        !begin({0}, 1, std::vector<int64_t>{-1}))
+    if (!is_aligned(0, vector, /*even_if_copied=*/true) || !begin({0}, 1, std::vector<int64_t>{-1}))
       return false;
     invocation_->gains_alone = invocation_->is_as_in_float = false;
 

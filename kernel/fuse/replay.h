@@ -57,7 +57,7 @@ class Replay {
       const NodePointer node = std::move(entry.node);
       if (!entry.is_root && entry.uses == 0) continue;
       const Step& step = *node->step;
-      entry.storage = run(step);
+      entry.storage = run(step, /*is_last_time=*/entry.is_root);
       for_each_read(step, [](Entry& read) {
         if (--read.uses == 0) read.storage = {};
       });
@@ -104,19 +104,21 @@ class Replay {
   }
 
   // What an operator writes that overwrites a promise.
-  Tensor stand_in(const Step& step) {
+  Tensor stand_in(const Step& step, bool is_last_time) {
     for (const Operand& before : step.operands) {
       if (before.argument != step.invocation->target) continue;
       const Node& node = *before.node;
-      const bool is_spare = node.step && !node.step->target && entry_of(node).uses == 1;
+      const bool is_spare = node.step
+                                ? !node.step->target && entry_of(node).uses == 1
+                                : is_last_time && node.is_temporary && before.node.use_count() == 1;
       return is_spare ? tensor_of(before) : allocated(step).copy_(tensor_of(before));
     }
     return allocated(step);
   }
 
-  c10::Storage run(const Step& step) {
+  c10::Storage run(const Step& step, bool is_last_time) {
     const Tensor target = step.target                    ? tensor_of(*step.target)
-                          : step.invocation->target >= 0 ? stand_in(step)
+                          : step.invocation->target >= 0 ? stand_in(step, is_last_time)
                                                          : Tensor();
     const auto operand = [&](size_t i) { return tensor_of(step.operands[i]); };
     if (std::exchange(last_, step.invocation) != step.invocation) {

@@ -9,7 +9,7 @@ namespace add2::fuse {
 
 class Source {
  public:
-  explicit Source(const Code& code) {
+  explicit Source(const Code& code) : is_rowwise_(row_shape_of(code)) {
     for (size_t place = 0; place < code.size(); ++place) {
       const Instruction& it = code[place];
       if (it.kind == Kind::Store) {
@@ -22,21 +22,20 @@ class Source {
   }
 
   std::string text() const {
-    const bool reduces = !orders_.empty();
     std::string text = "#include \"add2/chain.h\"\n";
-    if (reduces) text += "#include \"add2/device/rowwise.h\"\n";
+    if (is_rowwise_) text += "#include \"add2/device/rowwise.h\"\n";
     text += c10::str("namespace add2::chain {\n",  //
                      "struct Program : Functor<", inputs_.size(), ", ", outputs_.size(), "> {\n",
                      "  static constexpr bool kTakesNumbers = false, kIsHeavy = true;\n",
                      "  uint64_t numbers[", std::max(numbers_, 1), "];\n");
     std::string parameters = listed(inputs_), results = listed(outputs_);
-    if (reduces) {
+    if (is_rowwise_) {
       text += c10::str("  static constexpr int kReductions = ", orders_.size(), ";\n",
                        "  using Orders = Types<", listed(orders_), ">;\n",  //
                        "  using Slots = Types<", listed(output_slots_), ", ", listed(input_slots_),
                        ">;\n");
-      parameters = "const Array<uint64_t, kReductions>& reduced, " + parameters;
-      results += ", " + listed(terms_) + ", " + witness_;
+      parameters = "const Array<uint64_t, kReductions + 1>& reduced, " + parameters;
+      results += terms_ + ", " + witness_;
     }
     return c10::str(text, "  ADD2_FN auto operator()(", parameters, ") const {\n", body_,
                     "    return outputs(", results, ");\n  }\n};\n}\n",
@@ -56,7 +55,7 @@ class Source {
   }
 
   static std::string slot_type(const Instruction& access) {
-    return c10::str("cuda::Slot<", name_of(access.dtype), ", ", int(access.is_per_row), ">");
+    return c10::str("cuda::Slot<", name_of(access.dtype), ", ", int(access.extent), ">");
   }
 
   void store(const Instruction& it) {
@@ -84,8 +83,8 @@ class Source {
       case Kind::Cast: return c10::str("as<", type, ">(", value(it.input[0]), ")");
       case Kind::Reduce:
         orders_.push_back(it.functor);
-        terms_.push_back(value(it.input[0]) + ".wide(), " +
-                         (it.inputs > 1 ? value(it.input[1]) + ".wide()" : "0.f"));
+        terms_ += ", " + value(it.input[0]) + ".wide(), " +
+                  (it.inputs > 1 ? value(it.input[1]) + ".wide()" : "0.f");
         return c10::str("number<", type, ">(reduced[", orders_.size() - 1, "])");
       default: return application(it);
     }
@@ -101,8 +100,9 @@ class Source {
                     ", ", name_of(it.common), ">(", listed(members), "), ", listed(arguments), ")");
   }
 
-  std::string body_, witness_ = "0u";
-  Texts inputs_, outputs_, input_slots_, output_slots_, orders_, terms_;
+  bool is_rowwise_;
+  std::string body_, terms_, witness_ = "0u";
+  Texts inputs_, outputs_, input_slots_, output_slots_, orders_;
   int numbers_ = 0;
 };
 

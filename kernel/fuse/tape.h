@@ -299,10 +299,47 @@ class Tape {
       add_readers(*alias, found);
   }
 
+  // A write to memory that no tensor has any longer need not be made. It becomes an ordinary step,
+  // as if the program had not asked for it in place.
+  void forgo_unseen_writes() {
+    Nodes followers;
+    const auto forgo = [&](const NodePointer& write) {
+      Node& memory = *write->step->target->node;
+      if (!is_ours_alone(memory.storage)) return false;
+      memory.is_temporary = true, memory.writes.clear();
+      write->step->target.reset();
+      return followers.push_back(write), true;
+    };
+    writes_.erase(std::remove_if(writes_.begin(), writes_.end(), forgo), writes_.end());
+    const Search search;
+    for (size_t i = 0; i < followers.size(); ++i) {
+      for (const auto& weak : NodePointer(followers[i])->readers) {
+        const NodePointer reader = weak.lock();
+        if (reader && reader->step && search.meets_first(*reader)) followers.push_back(reader);
+      }
+    }
+    sort_by_order(followers);
+    for (const NodePointer& node : followers) {
+      Step& step = *node->step;
+      const auto follows = [](const Operand& x) {
+        return x.node->step && x.node->step->follows_write;
+      };
+      step.follows_write =
+          step.target || std::any_of(step.operands.begin(), step.operands.end(), follows);
+    }
+  }
+
+  // Memory from anywhere but torch's allocator may be another library's, or another process's.
+  static bool is_ours_alone(const c10::Storage& storage) {
+    return storage.use_count() == 1 &&
+           storage.data_ptr().get_deleter() == allocator_of(storage.device())->raw_deleter();
+  }
+
   // Computes these, and makes every write.
   void run(Nodes roots) {
     if (roots.empty() && writes_.empty()) return;
     check_may_run();
+    forgo_unseen_writes();
     const Nodes last = last_writes(), writes = std::exchange(writes_, {});
     const auto forget_writes = c10::make_scope_exit([&] {
       for (const NodePointer& write : last) write->step->target->node->writes.clear();

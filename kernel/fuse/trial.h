@@ -16,13 +16,12 @@ class Trial {
       const Step* const step = draft.origins[place];
       if (step && !step->is_hidden()) calls_[place] = call_of(*step, code_[place], draft);
     }
-    if (!draft.reduces()) return;
-    length_ = draft.sizes.back();
+    if (!draft.is_rowwise()) return;
+    length_ = std::min<int64_t>(draft.sizes.back(), cuda::kLongestRow);
     // torch's order depends on the number of rows, while they are few.
-    rows_ = c10::multiply_integers(draft.sizes) / length_;
-    if (rows_ >= kManyRows) rows_ = std::max(kRowElements / length_, 4 * kManyRows);
-    for (const Access& input : draft.inputs)
-      is_per_column_.push_back(std::all_of(input.strides.begin(), input.strides.end() - 1, std::logical_not<>()));
+    rows_ = draft.reduces() ? draft.numel() / length_ : kManyRows;
+    if (rows_ >= kManyRows) rows_ = std::max(kRowElements / length_, 2 * kManyRows) + 1;
+    for (const Access& input : draft.inputs) is_per_column_.push_back(Draft::is_per_column(input));
   }
 
   // Its operators, for a message.
@@ -50,8 +49,10 @@ class Trial {
     for (int round = 0; round < (rows_ < kManyRows ? kManyRows : 1); ++round) {
       const Operands operands(*this, probe, device, round);
       const Tensor witnesses = allocate({rows_, 1}, {}, at::kInt, device);
-      const auto witnessing = scoped(program.witnesses, static_cast<uint32_t*>(witnesses.data_ptr()));
-      if (!operands.launch(program, route) || !has_torchs_results(operands, witnesses.cpu())) return false;
+      const auto witnessing =
+          scoped(program.witnesses, static_cast<uint32_t*>(witnesses.data_ptr()));
+      if (!operands.launch(program, route) || !has_torchs_results(operands, witnesses.cpu()))
+        return false;
     }
     return true;
   }
@@ -100,9 +101,11 @@ class Trial {
       for (const Instruction& it : trial.code_) {
         const bool is_input = it.kind == Kind::Load;
         if (!is_input && it.kind != Kind::Store) continue;
-        at::DimVector sizes = probe.sizes,
-                      strides = is_input ? probe.input_strides : probe.output_strides;
-        if (it.is_per_row) sizes.back() = strides[0] = 1;
+        // More transposed inputs might not fit in shared memory.
+        at::DimVector sizes = probe.sizes, strides = is_input && it.slot == 0
+                                                         ? probe.input_strides
+                                                         : probe.output_strides;
+        if (it.extent == cuda::Extent::PerRow) sizes.back() = strides[0] = 1;
         if (is_input && trial.length_ && trial.is_per_column_[it.slot]) sizes[0] = 1;
 
         auto& side = is_input ? inputs_ : outputs_;
@@ -138,12 +141,12 @@ class Trial {
         plan->add_dim(probe.sizes[d], [&](int k) {
           return layouts[k].stride_in(rank + 1, d) / layouts[k].sizes[rank];
         });
-      finish(*plan, /*reduces=*/trial_.length_ > 0);
+      finish(*plan, /*is_rowwise=*/trial_.length_ > 0);
       Batch batch{{}, {plan->numel}};
       for (int k = 0; k < plan->operands; ++k) batch.data.push_back(plan->operand[k].data);
       if (route == cuda::Route::Batched) plan->batch = &batch;
-      const cuda::Routes only = cuda::routes(route);
-      if (program.routes_for(*plan, device, only) != only) return false;
+      const auto only = cuda::Limits::only(route);
+      if (program.routes_for(*plan, device, only) != only.allowed) return false;
       program.launch(*plan, trial_.numbers_, device, only);
       return true;
     }
@@ -163,8 +166,8 @@ class Trial {
     std::vector<std::pair<Tensor, DType>> inputs_, outputs_;
   };
 
-  // Another order of a sum would change hardly any 16-bit result. So a kernel that reduces also gives,
-  // for each row, the exclusive or of its witnesses: floats that have yet to be rounded.
+  // Another order of a sum would change hardly any 16-bit result. So a kernel that reduces also
+  // gives, for each row, the exclusive or of its witnesses: floats that have yet to be rounded.
   bool has_torchs_results(const Operands& operands, Tensor witnesses = {}) const {
     std::vector<Tensor> values;
     for (const Instruction& it : code_) {
@@ -173,7 +176,8 @@ class Trial {
                                        : value_of(it, values, operands));
       if (it.is_witness) {
         const bool is_wide = values.back().scalar_type() == at::kFloat;
-        const Tensor wide = is_wide ? values.back() : result_of(call, it, values, operands.probe, /*widens=*/true);
+        const Tensor wide =
+            is_wide ? values.back() : result_of(call, it, values, operands.probe, /*widens=*/true);
         witnesses.bitwise_xor_(wide.narrow(1, 0, 1).cpu().view(at::kInt));
       }
       if (it.kind != Kind::Store) continue;
@@ -199,7 +203,8 @@ class Trial {
   }
 
   static Tensor result_of(const Call& call, const Instruction& it,
-                          const std::vector<Tensor>& values, const Probe& probe, bool widens = false) {
+                          const std::vector<Tensor>& values, const Probe& probe,
+                          bool widens = false) {
     const auto is_known = [&](int place) { return 0 <= place && place < int(values.size()); };
     at::DimVector shape;
     for (const Call::Argument& argument : call.arguments) {
@@ -214,7 +219,9 @@ class Trial {
       if (!call.invocation->is_rowwise)
         return (is_cast ? values[place].to(torch_dtype(it.common)) : values[place]).expand(shape);
       const Tensor rows = values[place].expand({probe.sizes[0], sizes.back()});
-      return (sizes.size() == 1 ? rows[0] : rows).to(widens ? at::kFloat : rows.scalar_type()).contiguous();
+      return (sizes.size() == 1 ? rows[0] : rows)
+          .to(widens ? at::kFloat : rows.scalar_type())
+          .contiguous();
     };
     Tensor target;
     if (call.invocation->target >= 0)
@@ -228,7 +235,7 @@ class Trial {
   Code code_;
   Numbers numbers_;
   std::vector<Call> calls_;
-  int64_t rows_ = 0, length_ = 0;  // If it reduces.
+  int64_t rows_ = 0, length_ = 0;  // If it goes row by row.
   std::vector<bool> is_per_column_;
 };
 

@@ -57,10 +57,15 @@ class Workshop {
     const auto is_new_on_cpu = [](const Order& order) {
       return order.is_new && order.device.is_cpu();
     };
-    is_patient &= std::count_if(orders_.begin(), orders_.end(), is_new_on_cpu) <= kAwaitedOnCpus;
+    const bool waits_for_cpus = is_patient && std::count_if(orders_.begin(), orders_.end(),
+                                                            is_new_on_cpu) <= kAwaitedOnCpus;
     py::list futures;
     for (Order& order : orders_) {
-      if (!std::exchange(order.is_new, false) || (order.device.is_cpu() && !is_patient)) continue;
+      // A model does not wait either for one more route of a program, as a new size may need.
+      const bool is_awaited = order.device.is_cpu()
+                                  ? waits_for_cpus
+                                  : is_patient || !order.program.on(order.device).trusted;
+      if (!std::exchange(order.is_new, false) || !is_awaited) continue;
       order.start();
       futures.append(order.future);
     }

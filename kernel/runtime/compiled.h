@@ -25,7 +25,6 @@ class CompiledKernel {
   struct Grid {
     int64_t blocks;
     int threads;
-    uint32_t shared_bytes = 0;
   };
 
   // On the device's current stream. The arguments have the kernel's very types. Throws NoKernel.
@@ -38,7 +37,7 @@ class CompiledKernel {
     const cuda::Gpu gpu(current, kNoneBuilt);
     const void* addresses[] = {&arguments...};
     gpu.start(gpu.find(kernel_, mutex_, [&] { return spelling_; }), grid.blocks, grid.threads,
-              grid.shared_bytes, addresses);
+              /*shared_bytes=*/0, addresses);
 #endif
   }
 

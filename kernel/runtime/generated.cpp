@@ -45,26 +45,19 @@ py::object Recipe::start(py::handle done) const {
                       : start(done, "for_cuda", source, name, architecture);
 }
 
-static cuda::Limits only(cuda::Routes allowed) {
-  cuda::Limits limits;
-  limits.allowed = allowed;
-  return limits;
-}
-
 void Generated::launch(const Plan& plan, const void* op, [[maybe_unused]] at::Device device,
-                       [[maybe_unused]] cuda::Routes allowed) {
+                       [[maybe_unused]] cuda::Limits limits) {
 #ifdef ADD2_WITH_CUDA
   if (device.is_cuda())
-    return cuda::Driver(table_, plan, op, CurrentStream(device), only(allowed)).run(plan);
+    return cuda::Driver(table_, plan, op, CurrentStream(device), limits).run(plan);
 #endif
   cpu::Loop loop;
   cpu_entry(plan)(loop, plan.dtype, cpu_context().isa);
   cpu::walk(plan, loop, op, cpu_context());
 }
 
-cuda::Routes Generated::routes_for(const Plan& plan, at::Device device, cuda::Routes allowed) {
-  return device.is_cuda() ? Scout(table_, plan, only(allowed)).routes
-                          : cuda::routes(cuda::Route::Flat);
+cuda::Routes Generated::routes_for(const Plan& plan, at::Device device, cuda::Limits limits) {
+  return device.is_cuda() ? Scout(table_, plan, limits).routes : cuda::routes(cuda::Route::Flat);
 }
 
 Recipe Generated::recipe(const Plan& plan, [[maybe_unused]] at::Device device,

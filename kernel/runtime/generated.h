@@ -7,7 +7,7 @@
 #include <map>
 #include <mutex>
 
-#include "add2/cuda/table.h"
+#include "add2/cuda/router.h"
 #include "add2/torch/device.h"
 
 namespace add2 {
@@ -35,12 +35,10 @@ class Generated {
   }
 
   // `op` is the functor's state. Throws NoKernel if the compiler is missing or fails.
-  void launch(const Plan& plan, const void* op, at::Device device,
-              cuda::Routes allowed = cuda::kTypedRoutes);
+  void launch(const Plan& plan, const void* op, at::Device device, cuda::Limits limits = {});
 
   // The kernels that a launch would take. The CPU has one, which counts as the flat route.
-  cuda::Routes routes_for(const Plan& plan, at::Device device,
-                          cuda::Routes allowed = cuda::kTypedRoutes);
+  cuda::Routes routes_for(const Plan& plan, at::Device device, cuda::Limits limits = {});
 
   Recipe recipe(const Plan& plan, at::Device device, cuda::Route route) const;
 

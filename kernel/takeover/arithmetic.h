@@ -66,15 +66,6 @@ inline Taken mul(const Offer& offer, const Tensor& self, const Tensor& other) {
   return Mapping(offer, inputs, common).run(Mul{});
 }
 
-// Scattering float32, or dividing all of a part-filled tile, takes up to 1.15 of torch's GPU time.
-inline bool torch_divides_faster(const Mapping& mapping) {
-  if (mapping.is_small_for_a_gpu()) return true;
-  if (mapping.casts()) return false;
-  const int64_t side = mapping.shortest_transposed_side();
-  return (side > 0 && side < cuda::tuning::kTileSide) ||
-         (mapping.call().dtype() == at::kFloat && mapping.reads_gaps());
-}
-
 inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   const at::ScalarType common =
       common_dtype({{"self", self}, {"other", other}}, Promotion::IntegersToFloat);
@@ -84,9 +75,7 @@ inline Taken div(const Offer& offer, const Tensor& self, const Tensor& other) {
   }
   if (!may_round_as_cuda(self) || !other.is_cpu() || other.dim() > 0) {
     const Argument inputs[] = {{"self", self}, {"other", other}};
-    const Mapping mapping(offer, inputs, common);
-    if (minds_speed() && self.is_cuda() && torch_divides_faster(mapping)) return std::nullopt;
-    return mapping.run(Div{});
+    return Mapping(offer, inputs, common).run(Div{}, Work::Heavy);
   }
   // torch's CUDA kernel multiplies by the reciprocal of a number, which it takes in double.
   check_memory("div", {"other", other});
@@ -125,12 +114,10 @@ inline Taken addcmul(const Offer& offer, const Tensor& self, const Tensor& a, co
       !has_plain_nans(offer, common)) {
     return std::nullopt;
   }
-  const Mapping mapping(offer, inputs, common);
-  if (minds_speed() && mapping.has_an_easy_transpose()) return std::nullopt;
-  return mapping.run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)});
+  return Mapping(offer, inputs, common)
+      .run(Addcmul{{}, checked_scalar("addcmul", "value", value, common)}, Work::Heavy);
 }
 
-// Dense operands are bound by arithmetic, which is no faster here.
 template <class Op>
 Taken activate(const Offer& offer, c10::ArrayRef<Argument> inputs, const Op& op = {}) {
   const Tensor& first = inputs[0].tensor;
@@ -138,10 +125,7 @@ Taken activate(const Offer& offer, c10::ArrayRef<Argument> inputs, const Op& op 
       !has_plain_nans(offer, first.scalar_type())) {
     return std::nullopt;
   }
-  const Mapping mapping(offer, inputs, first.scalar_type());
-  const bool loses =
-      mapping.is_dense() || mapping.is_small_for_a_gpu() || mapping.gathers_from_cache();
-  return minds_speed() && loses ? std::nullopt : mapping.run(op);
+  return Mapping(offer, inputs, first.scalar_type()).run(op, Work::Heavy);
 }
 
 template <class Op>

@@ -26,24 +26,19 @@ struct Block {
 
 class Assembly {
  public:
-  // Each launch must move this much. With less, torch's single launch is faster.
-  static constexpr int64_t kLaunchBytes = 8 << 20;
-
   Assembly(const Offer& offer, const Tensor& model)
       : offer_(offer), type_(model.scalar_type()), dtype_(engine_dtype(type_, Elements::Bits)) {}
 
   DType dtype() const { return dtype_; }
 
-  // Null unless the call is worth taking. torch's CPU kernels for these are memcpy already.
-  const Tensor* start(at::IntArrayRef shape, at::MemoryFormat format, int64_t launches) {
-    const int64_t numel = c10::multiply_integers(shape);
+  // Null unless the call is worth taking. The launches share rows of `row` elements among them.
+  const Tensor* start(at::IntArrayRef shape, at::MemoryFormat format, int64_t launches,
+                      int64_t row) {
+    const int64_t numel = c10::multiply_integers(shape), size = size_of(dtype_);
     if (numel == 0) return nullptr;
-    if (minds_speed() && (offer_.device.is_cpu() || shape.size() > cuda::kUsualRank ||
-                          (launches > 1 && numel * size_of(dtype_) < launches * kLaunchBytes))) {
+    if (minds_speed() && (shape.size() > cuda::kUsualRank ||
+                          !gains_by_blocks(offer_.device, numel, size, launches, row * size)))
       return nullptr;
-    }
-    // torch moves elements of 8 bytes near the limit one at a time, and ours can lose a quarter.
-    if (minds_speed() && size_of(dtype_) >= 8) return nullptr;
     const bool is_large = numel > cuda::tuning::kCompiledAbove;
     if (!offer_.has_kernel<CopyPair>({dtype_, {dtype_, dtype_, dtype_, dtype_}}, is_large) ||
         !offer_.is_trusted()) {
@@ -105,60 +100,27 @@ class Assembly {
   Tensor result_;
 };
 
-// How a join would be launched, and whether that gains.
-class JoinLaunches {
- public:
-  JoinLaunches(const Joining& joining, c10::ArrayRef<const Tensor*> parts, bool can_interleave)
-      : joining_(joining), parts_(parts) {
-    // How many bytes of the result one step along `dim` covers without a gap.
+// Equal parts are copied two in a launch, if that moves whole packs, or single neighbours.
+struct JoinLaunches {
+  JoinLaunches(const Joining& joining, c10::ArrayRef<const Tensor*> parts, bool can_interleave) {
+    // How many elements of the result one step along `dim` covers without a gap.
     const Tensor& first = *parts[0];
     const int64_t dim = joining.dim;
-    int64_t step_bytes = first.element_size();
+    int64_t step = 1;
     const bool has_channels_last = joining.format != at::MemoryFormat::Contiguous;
     for (int64_t d = 1; d < int64_t(joining.shape.size()); ++d) {
-      if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim)
-        step_bytes *= joining.shape[d];
+      if (has_channels_last ? dim != 1 && (d > dim || d == 1) : d > dim) step *= joining.shape[d];
     }
-    const int64_t part_row_bytes = step_bytes * joining.sizes_of(first)[dim];
-    row_bytes_ = step_bytes * joining.shape[dim];
-    has_packs_ = part_row_bytes % cuda::kPackBytes == 0 && row_bytes_ % cuda::kPackBytes == 0;
-    const bool interleaves = can_interleave && parts.size() == 2 &&
-                             part_row_bytes == first.element_size() && joining.shape[dim] == 2;
-    are_pairs = (interleaves || has_packs_) &&
+    row = step * joining.shape[dim];
+    const bool has_packs = row / parts.size() * first.element_size() % cuda::kPackBytes == 0;
+    are_pairs = (has_packs || (can_interleave && parts.size() == 2 && row == 2)) &&
                 std::all_of(parts.begin(), parts.end(),
                             [&](auto part) { return part->sizes() == first.sizes(); });
     count = are_pairs ? ceil_div(parts.size(), 2) : parts.size();
   }
 
   bool are_pairs;
-  int64_t count;
-
-  bool gain() const {
-    // Each launch would write a part of every sector, or else single elements.
-    const int64_t shortest_row_bytes =
-        cuda::kPackBytes * (has_packs_ ? 4 : cuda::tuning::kShortestRowPacks);
-    if (count > 1 && row_bytes_ < shortest_row_bytes * count) return false;
-
-    // On contiguous parts ours loses up to a fifth with several launches, or where it crowds the
-    // cache. Where torch has a single launch that is not at the limit, it takes both to lose.
-    const Tensor& first = *parts_[0];
-    const bool torch_launches_once = joining_.shape.size() <= 4;
-    const bool is_one_row =
-        row_bytes_ == c10::multiply_integers(joining_.shape) * first.element_size();
-    const bool torch_is_at_limit = is_one_row || (has_packs_ && torch_launches_once);
-    const bool crowds =
-        cuda::tuning::crowds_cache(first.nbytes(), 2 * parts_.size() * first.nbytes());
-    const bool loses =
-        torch_is_at_limit ? count > 1 || crowds : torch_launches_once && count > 1 && crowds;
-    return !loses || !std::all_of(parts_.begin(), parts_.end(),
-                                  [](auto part) { return part->is_contiguous(); });
-  }
-
- private:
-  const Joining& joining_;
-  c10::ArrayRef<const Tensor*> parts_;
-  int64_t row_bytes_;  // Of the result.
-  bool has_packs_;
+  int64_t count, row;
 };
 
 inline bool can_join(const Offer& offer, const Joining& joining,
@@ -181,8 +143,9 @@ inline Taken join(const Offer& offer, c10::ArrayRef<const Tensor*> parts, int64_
   if (!joining || !can_join(offer, *joining, parts)) return std::nullopt;
   Assembly assembly(offer, *parts[0]);
   const JoinLaunches launches(*joining, parts, assembly.can_interleave());
-  if (minds_speed() && !launches.gain()) return std::nullopt;
-  const Tensor* result = assembly.start(joining->shape, joining->format, launches.count);
+  if (minds_speed() && !gains_by_joining(parts, launches.count)) return std::nullopt;
+  const Tensor* result =
+      assembly.start(joining->shape, joining->format, launches.count, launches.row);
   if (!result) return std::nullopt;
 
   const auto block_of = [&](size_t i) {
@@ -227,21 +190,18 @@ inline Taken pad(const Offer& offer, const Tensor& self, c10::SymIntArrayRef wid
       *std::min_element(margins.begin(), margins.end()) < 0) {
     return std::nullopt;
   }
-  // Short rows, or a transpose into rows with gaps, would be moved an element at a time. Where each
-  // row has margins, every launch writes a part of its sectors, so it must be longer still.
-  const bool has_channels_last = self.suggest_memory_format() != at::MemoryFormat::Contiguous;
-  const int64_t fastest = has_channels_last ? 1 - self.dim() : -1;
-  const int64_t shortest_row = !has_channels_last && margins[0] + margins[1] > 0 ? 192 : 32;
-  if (minds_speed() && (fastest_dim(self) != fastest || self.size(fastest) < shortest_row))
-    return std::nullopt;
   check_memory("pad", {"self", self});
   at::DimVector sizes(self.sizes());
-  for (int64_t i = 0; i < padded; ++i)
-    sizes[self.dim() - 1 - i] += margins[2 * i] + margins[2 * i + 1];
+  const at::MemoryFormat format = self.suggest_memory_format();
+  int64_t row = self.is_contiguous(format) ? self.numel() : 1;
+  for (int64_t i = 0; i < padded; ++i) {
+    const int64_t d = self.dim() - 1 - i, added = margins[2 * i] + margins[2 * i + 1];
+    if (added) row = std::min(row, sizes[d] * self.stride(d));
+    sizes[d] += added;
+  }
   const Taken filler = one_element(value, self.scalar_type());
   Assembly assembly(offer, self);
-  const Tensor* result =
-      filler ? assembly.start(sizes, self.suggest_memory_format(), 1 + sides) : nullptr;
+  const Tensor* result = filler ? assembly.start(sizes, format, 1 + sides, row) : nullptr;
   if (!result) return std::nullopt;
 
   // From the slowest dimension in, each margin is cut off what is left.
@@ -271,14 +231,12 @@ inline Taken roll(const Offer& offer, const Tensor& self, c10::SymIntArrayRef st
   }
   const auto rolled = at::dim_list_to_bitset(dims, self.dim());  // Throws if one is repeated.
   if (self.dim() == 0) return std::nullopt;
-  constexpr int64_t kShortestRow = 48;
-  for (int64_t d = 0; minds_speed() && d < self.dim(); ++d) {
-    if (rolled[d] && self.size(d) * self.stride(d) < kShortestRow) return std::nullopt;
-  }
+  int64_t row = self.numel();
+  for (int64_t d = 0; d < self.dim(); ++d) row = rolled[d] ? self.size(d) * self.stride(d) : row;
   check_memory("roll", {"self", self});
   Assembly assembly(offer, self);
   const Tensor* result =
-      assembly.start(self.sizes(), at::MemoryFormat::Contiguous, 1 << dims.size());
+      assembly.start(self.sizes(), at::MemoryFormat::Contiguous, 1 << dims.size(), row);
   if (!result) return std::nullopt;
 
   for (int corner = 0; corner < 1 << dims.size(); ++corner) {
@@ -307,7 +265,7 @@ inline Taken upsample_nearest(const Offer& offer, const Tensor& self,
   if (C10_AS_INTARRAYREF_SLOW(output_size) != at::IntArrayRef(shape + 2, 2)) return std::nullopt;
   check_memory("upsample_nearest", {"self", self});
   Assembly assembly(offer, self);
-  const Tensor* result = assembly.start(shape, self.suggest_memory_format(), 1);
+  const Tensor* result = assembly.start(shape, self.suggest_memory_format(), 1, shape[3]);
   if (!result) return std::nullopt;
 
   // Each pixel goes to two columns, by a pair of copies, and to two rows, by one more dimension.

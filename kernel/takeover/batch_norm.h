@@ -15,11 +15,10 @@ inline std::optional<std::tuple<Tensor, Tensor, Tensor>> batch_norm(
   if (training || !weight || !bias || !mean || !variance || input.dim() < 3 ||
       !may_round_as_cuda(input))
     return std::nullopt;
-  // torch has another formula for other layouts. A small call would pay more for the views below
-  // than it gains.
+  // torch has another formula for other layouts.
   if (!input.is_contiguous(input.suggest_memory_format()) ||
       !has_plain_nans(offer, input.scalar_type()) || input.numel() >= INT32_MAX ||
-      (minds_speed() && input.numel() <= 4 * cuda::tuning::kCompiledAbove)) {
+      (minds_speed() && !gains_by_detour(input))) {
     return std::nullopt;
   }
   at::DimVector column(input.dim() - 1, 1);

@@ -103,6 +103,8 @@ class Kernel<Result(Parameters...)> {
     } catch (const NoKernel& missing) {
       TORCH_WARN_ONCE("add2.enable() leaves some calls to torch, for want of a kernel. ",
                       missing.what());
+    } catch (OtherRoute) {
+      return std::nullopt;
     } catch (const Unchecked& kernel) {
       if (is_capturing(offer.device)) return std::nullopt;
       check_route(offer.device, kernel.route, arguments...);

@@ -7,20 +7,6 @@
 
 namespace add2::takeover {
 
-// A target with gaps is written an element at a time. torch does that up to an eighth faster where
-// the elements lie far apart, where there are few, and where short rows of wide ones wait for
-// memory.
-inline bool torch_fills_gaps_faster(const Tensor& target, const Tensor& source) {
-  constexpr int64_t kFewElements = 128;
-  if (!has_gaps(target)) return false;
-  if (target.numel() <= kFewElements || smallest_step(target) >= cuda::tuning::kScatteredStep)
-    return true;
-  const int64_t along = fastest_dim(target), size = target.element_size();
-  return size >= 4 && target.numel() * size >= cuda::tuning::kBackwardsBytes &&
-         target.size(along) * size < cuda::tuning::kShortestRowPacks * cuda::kPackBytes &&
-         along == fastest_dim(source);
-}
-
 // Also `to`, `contiguous`, `clone` and `reshape`, which end here.
 inline Taken copy(const Offer& offer, const Tensor& self, const Tensor& source,
                   bool /*non_blocking*/) {
@@ -30,19 +16,14 @@ inline Taken copy(const Offer& offer, const Tensor& self, const Tensor& source,
   // A float that does not fit an integer gives whatever the compiler made of it.
   if (to != from && (self.is_complex() || source.is_complex() || !c10::canCast(from, to)))
     return std::nullopt;
-  // torch has memcpy for these.
-  if (to == from && minds_speed() && self.is_contiguous() && source.is_contiguous() &&
-      self.sizes() == source.sizes()) {
-    return std::nullopt;
-  }
-  if (to == from && minds_speed() && self.is_cuda() && torch_fills_gaps_faster(self, source))
-    return std::nullopt;
   const Tensor expanded = source.sizes() == self.sizes() ? Tensor() : source.expand(self.sizes());
   const Argument inputs[] = {{"source", expanded.defined() ? expanded : source}};
   const Mapping mapping(offer, inputs,
                         from == at::kFloat && c10::isReducedFloatingType(to) ? from : to);
   if (to != from) return mapping.run(Copy{});
-  return minds_speed() && mapping.is_dense() ? std::nullopt : mapping.run(Copy{}, Elements::Bits);
+  // torch has memcpy for a dense one.
+  return minds_speed() && mapping.is_dense() ? std::nullopt
+                                             : mapping.run(Copy{}, Work::Light, Elements::Bits);
 }
 
 inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& self,
@@ -54,12 +35,7 @@ inline Taken where(const Offer& offer, const Tensor& condition, const Tensor& se
       !are_alike(offer, {inputs + 1, 2}) || is_wrapped_number(condition)) {
     return std::nullopt;
   }
-  const Mapping mapping(offer, inputs, self.scalar_type());
-  // A mask is no cast to torch's GPU kernel, which is vectorised for dense operands.
-  if (minds_speed() && offer.device.is_cuda() &&
-      (mapping.is_dense() || mapping.has_an_easy_transpose()))
-    return std::nullopt;
-  return mapping.run(Where{}, Elements::Bits);
+  return Mapping(offer, inputs, self.scalar_type()).run(Where{}, Work::Selecting, Elements::Bits);
 }
 
 // On the host, and narrowed as torch narrows it. Nothing if torch may object to it.
@@ -79,16 +55,15 @@ inline Taken masked_fill(const Offer& offer, const Tensor& self, const Tensor& m
       !at::is_expandable_to(mask.sizes(), self.sizes())) {
     return std::nullopt;
   }
-  if (minds_speed() && self.is_cpu() && self.numel() <= cpu::tuning::kTakenFillAbove)
-    return std::nullopt;
   const Taken filler = one_element(value, self.scalar_type());
   if (!filler) return std::nullopt;
+  // The mask counts as a cast, so a dense call is taken too: torch would first copy `self`.
   const Argument inputs[] = {{"mask", mask}, {"value", *filler}, {"self", self}};
-  if (offer.out) return Mapping(offer, inputs, self.scalar_type()).run(Where{}, Elements::Bits);
-  // The result is contiguous, whatever the inputs are.
-  const Tensor result = allocate(self.sizes(), {}, self.scalar_type(), self.device());
-  return Mapping({offer.row, offer.device, &result, false}, inputs, self.scalar_type())
-      .run(Where{}, Elements::Bits);
+  // A new result is contiguous, whatever the inputs are.
+  const Tensor result =
+      offer.out ? *offer.out : allocate(self.sizes(), {}, self.scalar_type(), self.device());
+  return Mapping({offer.row, offer.device, &result, offer.in_place}, inputs, self.scalar_type())
+      .run(Where{}, Work::Selecting, Elements::Bits);
 }
 
 inline Taken masked_fill_by_tensor(const Offer& offer, const Tensor& self, const Tensor& mask,

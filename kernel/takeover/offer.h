@@ -22,6 +22,9 @@ struct Unchecked {
   cuda::Route route;
 };
 
+// The operands of a check do not suit the route that it is for.
+struct OtherRoute {};
+
 struct Offer {
   Row& row;
   at::Device device;
@@ -64,10 +67,9 @@ struct Offer {
   void launch_on_gpu([[maybe_unused]] const Plan& plan, [[maybe_unused]] const Op& op) const {
 #ifdef ADD2_WITH_CUDA
     cuda::Table& table = cuda::table_of<Op>();
-    cuda::Limits limits;
+    const auto limits = probed_route ? cuda::Limits::only(*probed_route) : cuda::Limits();
     if (probed_route) {
-      limits.allowed = cuda::routes(*probed_route), limits.magnification = 1 << 20;
-      TORCH_CHECK(Scout(table, plan, limits).routes == limits.allowed, "it suits another route");
+      if (Scout(table, plan, limits).routes != limits.allowed) throw OtherRoute();
     } else if (plan.numel > cuda::tuning::kCompiledAbove && errand == Errand::None &&
                !has_written) {
       cuda::Family& family = table.family(cuda::key_of(plan));

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "gains.h"
 #include "offer.h"
 
 namespace add2::fuse {
@@ -20,8 +21,7 @@ struct Rowwise;
 template <class Overload, class Result, class... Parameters>
 struct Rowwise<Overload, Result(const Tensor&, Parameters...)> {
   static std::optional<Result> run(const Offer& offer, const Tensor& first, Parameters... rest) {
-    if (!offer.device.is_cuda() || (minds_speed() && first.numel() <= cuda::tuning::kCompiledAbove))
-      return std::nullopt;
+    if (!offer.device.is_cuda() || (minds_speed() && !gains_by_detour(first))) return std::nullopt;
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Overload::name, Overload::overload_name);
     torch::jit::Stack stack;

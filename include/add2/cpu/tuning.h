@@ -50,23 +50,4 @@ constexpr int64_t kPrefetchColumns = 8;
 // tenth faster.
 constexpr int64_t kStagingBytes = 128 << 10;
 
-// Up to this size enable() takes all arithmetic with casts; longer calls with gaps run at as little
-// as 0.7x. It also takes dense calls of one dtype, which are a draw: leaving them costs a tenth.
-constexpr int64_t kTakenSmall = 2048;
-
-// It takes masked_fill above this size. On a Xeon that runs at about 2x for 4,000 elements, and at
-// as little as 0.6x for 2,300 with gaps.
-constexpr int64_t kTakenFillAbove = 4096;
-
-// It takes transposes whose sides are at least this long. Shorter ones run at as little as 0.35x.
-constexpr int64_t kTakenSide = 8;
-
-// Elements of 4 bytes or more, which torch need not convert, ask for longer sides. With shorter
-// ones they run at as little as 0.5x.
-constexpr int64_t kTakenWideSide = 32;
-
-// Elements of 8 bytes must also fill this much. On a Xeon, float64 transposes run at 0.5x to
-// 1.3x with 0.8 MB, and at 1.0x to 1.9x with 6.4 MB.
-constexpr int64_t kTakenWidestBytes = 4 << 20;
-
 }  // namespace add2::cpu::tuning

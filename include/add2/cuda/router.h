@@ -21,6 +21,13 @@ struct Limits {
   int64_t magnification = 1;  // The route is chosen as for this many times the elements.
   double skewed_fill = tuning::kSkewedFill;
   Routes allowed = kTypedRoutes;  // If none of these suits a plan, nothing is started.
+
+  // For a self-check: that route, however small the plan.
+  static Limits only(Route route) {
+    Limits limits;
+    limits.magnification = 1 << 20, limits.skewed_fill = 0, limits.allowed = routes(route);
+    return limits;
+  }
 };
 
 // Calls `body` on parts of the plan whose indices and offsets all stay below `limit`.

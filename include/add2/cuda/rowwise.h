@@ -2,51 +2,48 @@
 #pragma once
 
 #include "add2/cuda/launcher.h"
-#include "add2/device/rowwise.h"
+#include "add2/device/row_shape.h"
 
 namespace add2::cuda {
 
-// A row's terms must fit in 48 KB of shared memory.
-constexpr int64_t kShortestRow = 8, kLongestRow = 11 << 10;
-
-inline int threads_per_row(int64_t length) {
-  return std::max<int64_t>(ceil_div(length, kHeldElements), 2);
+constexpr int knob(const char* name, int usual) {
+  return __builtin_is_constant_evaluated() || !getenv(name) ? usual : atoi(getenv(name));
 }
 
-// What a kernel for rows of this length is compiled for. Fewer threads may have more registers.
-inline int most_threads(int64_t length) {
-  return std::max(1 << ceil_log2(threads_per_row(length)), 256);
+// `streams` is the number of inputs that come from memory, and not from the cache.
+constexpr RowShape row_shape(int64_t length, int width, int streams, bool reduces) {
+  const int wanted_packs = width == 1 ? knob("P1", 8) : streams > 1 ? knob("PM", 3) : knob("PS", 4);
+  const int64_t count = length / width;
+  const int threads =
+      clamped(1 << ceil_log2(ceil_div(count, wanted_packs)), knob("MT", 4), reduces ? 512 : 128);
+  const int needed = ceil_div(count, threads);
+  if (!reduces && needed > wanted_packs)
+    return {uint16_t(width), uint16_t(threads), uint16_t(wanted_packs), 0,
+            uint16_t(knob("BT", 128))};
+  // 1, 2, 3, 4, 6, 8, 12 and so on, so that growing rows seldom need a new kernel.
+  const int step = 1 << std::max(ceil_log2(needed) - 2, 0), packs = step * ceil_div(needed, step);
+  const int sure = packs * threads == count ? packs : packs - step;
+  return {uint16_t(width), uint16_t(threads), uint16_t(packs), uint16_t(sure),
+          uint16_t(knob("BT", 128))};
 }
 
-// The plan's first dimension is the row, and its others are in no particular order.
+// The plan's first dimension is the row.
 struct RowwiseLaunch {
   RowwiseArguments<kMaxOperands> arguments;
   int64_t blocks;
-  int threads;
-  uint32_t shared_bytes;
 
-  RowwiseLaunch(const Plan& plan, uint32_t* witnesses) {
+  RowwiseLaunch(const Plan& plan, RowShape shape, uint32_t* witnesses) {
     arguments.witnesses = witnesses;
-    static const int kBlockThreads = getenv("ROWT") ? atoi(getenv("ROWT")) : 128;
-    constexpr int kSharedBytes = 20 << 10;
-    const int64_t length = arguments.length = plan.dim[0].size;
-    const int each = arguments.threads_per_row = threads_per_row(length);
-    arguments.by_threads_per_row = Divisor::of(each);
-    arguments.rows = plan.numel / length;
-    arguments.pitch = 32 * ceil_div(length, 32);
-    const int row_bytes =
-        4 * (arguments.pitch + 1) + kPartBytes * std::min<int>(arguments.pitch / 32, kMostParts);
-    const int fitting =
-        std::min({kBlockThreads / each, kSharedBytes / row_bytes, int(arguments.rows)});
-    const int rows_per_block = arguments.rows_per_block = std::max(fitting, 1);
+    arguments.length = plan.dim[0].size;
+    arguments.parts = ceil_div(arguments.length, shape.most());
+    arguments.by_parts = Divisor::of(std::max(arguments.parts, 2u));
+    arguments.all_parts = plan.numel / arguments.length * arguments.parts;
     arguments.backwards = plan.bytes(plan.outputs) >= tuning::kBackwardsBytes;
     for (int k = 0; k < plan.operands; ++k) {
       arguments.operand[k].data = plan.operand[k].data;
       map_operand(arguments.operand[k].row, plan, k, /*first=*/1);
     }
-    blocks = ceil_div(arguments.rows, rows_per_block);
-    threads = 32 * ceil_div(rows_per_block * each, 32);
-    shared_bytes = rows_per_block * row_bytes;
+    blocks = ceil_div(arguments.all_parts, shape.block_rows());
   }
 };
 

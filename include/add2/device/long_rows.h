@@ -7,13 +7,6 @@
 
 namespace add2::cuda {
 
-template <class State>
-__device__ __forceinline__ State over_lanes(State state, int lanes = 32) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2)
-    state.absorb(from_lane_above(state, distance));
-  return state;
-}
-
 // Over a block of 1024 threads. Each gets the result.
 template <class State>
 __device__ __forceinline__ float over_block(State state) {
@@ -54,6 +47,27 @@ __device__ __forceinline__ void deal_out(const char* row, int32_t length, bool e
   for (int32_t i = end + thread; i < length; i += 1024) body(cast<float>(load_element<T>(row, i)));
 }
 
+// From the end to the start, so that the sum's walk begins with what the cache still holds.
+template <class T>
+__device__ __forceinline__ Peak peak_of(const char* row, int32_t length) {
+  constexpr int kWidth = kPackBytes / sizeof(T), kInFlight = 4;
+  const int32_t head = -reinterpret_cast<uintptr_t>(row) / sizeof(T) % kWidth;
+  const int32_t packs = (length - head) / kWidth, thread = threadIdx.x;
+  Peak peak;
+  for (int32_t last = packs - 1 - thread; last >= 0; last -= 1024 * kInFlight) {
+    Pack some[kInFlight];
+    ADD2_UNROLL
+    for (int i = 0; i < kInFlight; ++i)
+      some[i] = Packed<T, kWidth>::load(row, head + clamped(last - 1024 * i, 0, last) * kWidth);
+    ADD2_UNROLL
+    for (int j = 0; j < kInFlight * kWidth; ++j)
+      peak.push(cast<float>(some[j / kWidth].template get<T>(j % kWidth)));
+  }
+  if (thread < 2 * kWidth)
+    peak.push(cast<float>(load_element<T>(row, thread % 2 ? length - 1 - thread / 2 : thread / 2)));
+  return peak;
+}
+
 // Each row's largest element, and its sum of exp(x - largest). `Vector` is that of the dtype in
 // which torch would have had the row.
 template <class T, int Vector>
@@ -62,9 +76,7 @@ __global__ void __launch_bounds__(1024)
                        bool ends_in_vectors) {
   wait_for_kernel_before();
   const char* const row = rows + int64_t{blockIdx.x} * length * sizeof(T);
-  Peak peak;
-  deal_out<T, Vector>(row, length, ends_in_vectors, [&](float x) { peak.push(x); });
-  const float largest = over_block(peak);
+  const float largest = over_block(peak_of<T>(row, length));
   Sum sum;
   deal_out<T, Vector>(row, length, ends_in_vectors,
                       [&](float x) { sum.value += std::exp(x - largest); });

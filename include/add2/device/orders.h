@@ -3,7 +3,7 @@
 //
 // In each, Width x Height threads take the row's vectors in turn, and then pair off: thread i
 // absorbs thread i + n/2, then i + n/4, and so on, first along the width and then along the height.
-// That binds the additions and not the threads, so here eight threads play 32 of torch's.
+// That binds the additions and not the threads, so here one warp, or a part of one, plays them all.
 #pragma once
 
 #include "add2/arithmetic.h"
@@ -18,7 +18,7 @@ struct Pushed {
 };
 
 struct Sum {
-  static constexpr bool kCommutes = true, kIsOrderFree = false;
+  static constexpr bool kIsOrderFree = false;
   float value = 0;
 
   ADD2_FN void push(float x, Pushed) { value = rounded_sum(value, x); }
@@ -36,7 +36,7 @@ struct ScaledSum : Sum {
 
 // Which of two zeros or NaNs it keeps depends on the order too.
 struct Largest {
-  static constexpr bool kCommutes = false, kIsOrderFree = false;
+  static constexpr bool kIsOrderFree = false;
   float value = -INFINITY;
 
   ADD2_FN void push(float x, Pushed = {}) { value = value != value || value > x ? value : x; }
@@ -46,7 +46,7 @@ struct Largest {
 
 // For softmax, where neither matters.
 struct Peak : Largest {
-  static constexpr bool kCommutes = true, kIsOrderFree = true;
+  static constexpr bool kIsOrderFree = true;
 
   ADD2_FN void push(float x, Pushed = {}) { value = std::fmax(value, x); }
   ADD2_FN void absorb(Peak other) { push(other.value); }
@@ -54,7 +54,7 @@ struct Peak : Largest {
 
 // layer_norm's running mean, and sum of squared deviations.
 struct Moments {
-  static constexpr bool kCommutes = false, kIsOrderFree = false;
+  static constexpr bool kIsOrderFree = false;
   float mean = 0, squares = 0, count = 0;
 
   ADD2_FN void push(float x, Pushed with) {
@@ -65,7 +65,7 @@ struct Moments {
   }
 
   ADD2_FN void absorb(Moments other) {
-    const float all = count + other.count, inverse = 1 / std::fmax(all, 1.f);
+    const float all = count + other.count, inverse = easy_reciprocal(std::fmax(all, 1.f));
     const float own_share = rounded_product(count, inverse), deviation = mean - other.mean;
     squares =
         std::fma(own_share, rounded_product(other.count, rounded_product(deviation, deviation)),
@@ -82,9 +82,6 @@ struct Moments {
   ADD2_FN uint64_t bits() const { return bit_cast<uint64_t>(Array<float, 2>{mean, squares}); }
 };
 
-constexpr int kTeam = 8;
-
-#ifdef __CUDACC__
 template <class State>
 __device__ __forceinline__ State from_lane_above(State state, int distance) {
   auto words = bit_cast<Array<float, sizeof(State) / 4>>(state);
@@ -93,80 +90,70 @@ __device__ __forceinline__ State from_lane_above(State state, int distance) {
   return bit_cast<State>(words);
 }
 
+// The first of so many lanes gets the result. The whole warp must call it.
+template <class State>
+__device__ __forceinline__ State over_lanes(State state, int lanes = 32) {
+  ADD2_UNROLL
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    state.absorb(from_lane_above(state, distance));
+  return state;
+}
+
+// Where term i of a row lies in shared memory. The gaps spread a warp's packs over the banks.
+ADD2_FN constexpr uint32_t spaced(uint32_t i) { return i + i / 32 * 4; }
+
+template <int N>
+struct alignas(N < 4 ? 4 * N : 16) Terms {
+  float item[N];
+};
+
 // Element e of a thread's k-th vector goes to its accumulator (k * Vector + e) % Accumulators.
 template <class Kind, int Width, int Height = 1, int Vector = 1, int Accumulators = 1>
 struct Order {
   using State = Kind;
+  static constexpr int kVector = Vector;
 
-  // A part is 32 of torch's threads. Where they pair off across warps first, they lie apart.
-  static constexpr int kSpacing = Width > 32 ? Width / 32 : 1, kParts = kSpacing * Height;
+  // Of a row of Least to Most terms. The first of each `Lanes` lanes gets the result.
+  template <int Lanes, int Least, int Most>
+  static __device__ __forceinline__ State of_row(const float* row, uint32_t length, float scale) {
+    // The lanes form a team for each step along the height that can have a term.
+    constexpr int kTeams = clamped(1 << ceil_log2(ceil_div(Most, Width * Vector)), 1, Height);
+    static_assert(kTeams <= Lanes);
+    constexpr int kTeam = clamped(Lanes / kTeams, 1, Width), kPlayed = Width / kTeam;
+    constexpr int kLastLane = ((kTeams - 1) * Width + kTeam - 1) * Vector;
+    const uint32_t own = (threadIdx.x / kTeam % kTeams * Width + threadIdx.x % kTeam) * Vector;
+    row += spaced(own);
 
-  // The rest have no element.
-  static __device__ __forceinline__ uint32_t parts_in(uint32_t length) {
-    const uint32_t reached = (length + 32 * Vector - 1) / (32 * Vector);
-    return Width == 32 && reached < kParts ? reached : kParts;
-  }
-
-  // A team's first thread gets the result. The whole warp must call it.
-  static __device__ __forceinline__ State of_part(const float* row, uint32_t length, uint32_t part,
-                                                  float scale) {
-    constexpr int kPlayed = 32 / kTeam, kRounds = Accumulators > Vector ? Accumulators / Vector : 1;
-    struct alignas(Vector > 1 ? 16 : 4) Terms {
-      float item[Vector];
-    };
-    // Each team of a warp begins with another of its four, and so in other banks.
-    const uint32_t turn = State::kCommutes && Vector == 1 ? threadIdx.x / kTeam : 0;
-    State played[kPlayed][Accumulators];
-    float pushed = 0;
-    for (uint32_t start = 0; start < length; start += kRounds * Width * Height * Vector) {
-      float inverse[Vector];
-      ADD2_UNROLL
-      for (float& each : inverse) each = 1 / ++pushed;
-      ADD2_UNROLL
-      for (int i = 0; i < kRounds * kPlayed; ++i) {
-        const int round = i / kPlayed;
-        const uint32_t lane = threadIdx.x % kTeam + kTeam * ((i + turn) % kPlayed);
-        const uint32_t thread = part % Height * Width + lane * kSpacing + part / Height;
-        const uint32_t first = start + (round * Width * Height + thread) * Vector;
-        if (lane >= Width || first >= length) continue;
-        const Terms terms = *reinterpret_cast<const Terms*>(row + first);
-        ADD2_UNROLL
-        for (int e = 0; e < Vector; ++e)
-          played[i % kPlayed][(round * Vector + e) % Accumulators].push(terms.item[e],
-                                                                        {inverse[e], scale});
-      }
-    }
-    State each[kPlayed];
+    State played[kPlayed];
     ADD2_UNROLL
     for (int i = 0; i < kPlayed; ++i) {
-      each[i] = played[i][0];
+      State accumulator[Accumulators];
       ADD2_UNROLL
-      for (int a = 1; a < Accumulators; ++a) each[i].absorb(played[i][a]);
+      for (int k = 0; k < ceil_div(Most, Width * Height * Vector); ++k) {
+        const int first = (k * Width * Height + i * kTeam) * Vector;
+        if (first >= Most || (first + kLastLane >= Least && first + own >= length)) continue;
+        const auto terms = *reinterpret_cast<const Terms<Vector>*>(row + spaced(first));
+        ADD2_UNROLL
+        for (int e = 0; e < Vector; ++e) {
+          const int before = k * Vector + e;
+          accumulator[before % Accumulators].push(terms.item[e], {1.f / (before + 1), scale});
+        }
+      }
+      played[i] = accumulator[0];
+      ADD2_UNROLL
+      for (int a = 1; a < Accumulators; ++a) played[i].absorb(accumulator[a]);
     }
-    State state = paired_off(each);
+    static_for<1, 1 + ceil_log2(kPlayed)>([&](auto level) {
+      constexpr int kHalf = kPlayed >> decltype(level)::value;
+      ADD2_UNROLL
+      for (int i = 0; i < kHalf; ++i) played[i].absorb(played[i + kHalf]);
+    });
+    State state = over_lanes(played[0], kTeam);
     ADD2_UNROLL
-    for (int distance = kTeam / 2; distance > 0; distance /= 2)
-      state.absorb(from_lane_above(state, distance));
+    for (int distance = Height / 2; distance > 0; distance /= 2)
+      state.absorb(distance < kTeams ? from_lane_above(state, distance * kTeam) : State{});
     return state;
   }
-
-  static __device__ __forceinline__ State of_row(const State* parts, uint32_t count) {
-    State each[kParts];
-    ADD2_UNROLL
-    for (int i = 0; i < kParts; ++i) each[i] = i < count ? parts[i] : State{};
-    return paired_off(each);
-  }
-
- private:
-  template <int N>
-  static __device__ __forceinline__ State paired_off(State (&each)[N]) {
-    static_for<1, 1 + ceil_log2(N)>([&](auto level) {
-      ADD2_UNROLL
-      for (int i = 0; i < N >> level.value; ++i) each[i].absorb(each[i + (N >> level.value)]);
-    });
-    return each[0];
-  }
 };
-#endif
 
 }  // namespace add2::cuda

@@ -1,83 +1,81 @@
 // The kernel that reduces along rows, with any pointwise work before, between and after.
 //
 // A row is read once, in packs, and stays in its threads' registers. For each reduction its terms
-// go to shared memory, where a few threads add them up in torch's order. So how a row is moved owes
-// nothing to that order.
+// go to shared memory, where one warp at most adds them up in torch's order. So how a row is moved
+// owes nothing to that order.
 #pragma once
 
-#include "add2/device/index_map.h"
 #include "add2/device/orders.h"
 #include "add2/device/pack.h"
+#include "add2/device/row_shape.h"
 #include "add2/functor.h"
 
 namespace add2::cuda {
 
-constexpr int kHeldElements = 16;  // Of a row, by each thread.
-constexpr int kMostParts = 32, kPartBytes = sizeof(Moments);
-
-template <int N>
-struct RowwiseArguments {
-  struct Operand {
-    char* data;
-    IndexMap<kUsualRank - 1> row;
-  };
-
-  uint32_t rows, length, rows_per_block, threads_per_row;
-  uint32_t pitch;  // Of a row in shared memory.
-  Divisor by_threads_per_row;
-  bool backwards;
-  uint32_t* witnesses;  // Null but in a self-check, which gets a word from the start of each row.
-  Operand operand[N];  // Outputs first.
-};
-
-// An operand with an element for each column, or with one for the row.
-template <class T, bool IsPerRow>
+template <class T, int Reach>
 struct Slot {
   using Type = T;
-  static constexpr bool kIsPerRow = IsPerRow;
+  static constexpr Extent kExtent = Extent(Reach);
 };
 
-#ifdef __CUDACC__
 // `Program` lists its Slots and Orders. It is called with the results of the reductions, of which
 // those that are still to come are of no account, and one element of each input. It returns its
-// outputs, then a term and a scale for each reduction, and last its witness. Each pass keeps what it needs of that.
-template <class Program, int Width>
+// outputs, then a term and a scale for each reduction, and last its witness. Each pass keeps what
+// it needs of that, and the compiler drops the rest.
+template <class Program, int Width, int Threads, int Packs, int Sure, int Block>
 class Rowwise {
-  static constexpr int kPacks = kHeldElements / Width;
+  static constexpr RowShape kShape{Width, Threads, Packs, Sure, Block};
+  static constexpr int kLeast = kShape.least(), kMost = clamped(kShape.most(), 0, kLongestRow);
+  static constexpr int kRows = kShape.block_rows();
+  static constexpr int kLanes = clamped(Threads, 1, 32), kWarps = Threads / kLanes;
   static constexpr int kOutputs = Program::kOutputs, kOperands = Program::kOperands;
 
   template <int K>
   using SlotAt = TypeAt<K, typename Program::Slots>;
   template <int K>
-  using Memory = Packed<typename SlotAt<K>::Type, SlotAt<K>::kIsPerRow ? 1 : Width>;
+  static constexpr bool kIsPerRow = SlotAt<K>::kExtent == Extent::PerRow;
+  template <int K>
+  using Memory = Packed<typename SlotAt<K>::Type, kIsPerRow<K> ? 1 : Width>;
 
  public:
   using Arguments = RowwiseArguments<kOperands>;
+  static constexpr int kThreads = kShape.block_threads();
 
   __device__ __forceinline__ Rowwise(const Arguments& arguments, const Program& program)
       : arguments_(arguments), program_(program) {
     const uint32_t block = arguments.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    const uint32_t first_row = block * arguments.rows_per_block;
-    const uint32_t place = arguments.by_threads_per_row.quotient(threadIdx.x);
-    rows_here_ = at_most(arguments.rows - first_row, arguments.rows_per_block);
-    lane_ = threadIdx.x - place * arguments.threads_per_row;
-    has_row_ = place < rows_here_;
-    place_ = at_most(place, rows_here_ - 1);
-    row_ = first_row + place_;
+    const uint32_t wanted = block * kRows + place_, part = at_most(wanted, arguments.all_parts - 1);
+    const bool is_cut = Program::kReductions == 0 && arguments.parts > 1;
+    has_row_ = wanted == part;
+    row_ = is_cut ? arguments.by_parts.quotient(part) : part;
+    first_ = lane_ * Width + (is_cut ? (part - row_ * arguments.parts) * kMost : 0);
+    static_for<0, kOperands>([&](auto k) {
+      const auto& operand = arguments.operand[k];
+      constexpr bool kIsShared = SlotAt<k.value>::kExtent == Extent::Shared;
+      start_[k] = operand.data + int64_t{kIsShared ? 0 : operand.row.offset(row_)} *
+                                     int(sizeof(typename SlotAt<k.value>::Type));
+    });
   }
 
   __device__ __forceinline__ void run() {
-    static_for<kOutputs, kOperands>([&](auto k) { load<k.value>(); });
+    load</*Shared=*/false>();
     static_for<0, Program::kReductions>([&](auto phase) { reduce<phase.value>(); });
     if (!has_row_) return;
+    load</*Shared=*/true>();  // They come from the cache, and so need no registers until now.
     static_for<0, kOutputs>([&](auto k) { store<k.value>(); });
-    if (arguments_.witnesses && lane_ == 0)
+    if (arguments_.witnesses && first_ == 0)
       arguments_.witnesses[row_] = output<kOutputs + 2 * Program::kReductions>(evaluate(0, 0));
   }
 
  private:
-  __device__ __forceinline__ uint32_t column(int pack) const {
-    return (lane_ + pack * arguments_.threads_per_row) * Width;
+  __device__ __forceinline__ bool has(int pack) const {
+    return pack < Sure || first_ + pack * Threads * Width < arguments_.length;
+  }
+
+  template <int K>
+  __device__ __forceinline__ char* address(int pack) const {
+    constexpr int kSize = kIsPerRow<K> ? 0 : sizeof(typename SlotAt<K>::Type);
+    return start_[K] + first_ * kSize + pack * Threads * Width * kSize;
   }
 
   template <int K = kOutputs, class... Values>
@@ -85,101 +83,125 @@ class Rowwise {
     if constexpr (K == kOperands) {
       return program_(reduced_, values...);
     } else {
-      constexpr bool kIsOne = SlotAt<K>::kIsPerRow;
-      const Pack& held = held_[K - kOutputs][kIsOne ? 0 : pack];
+      const Pack& held = held_[K - kOutputs][kIsPerRow<K> ? 0 : pack];
       return evaluate<K + 1>(pack, j, values...,
-                             held.get<typename SlotAt<K>::Type>(kIsOne ? 0 : j));
+                             held.get<typename SlotAt<K>::Type>(kIsPerRow<K> ? 0 : j));
     }
   }
 
-  // Packs past the end are moved to the last one, so that loads need no guard.
-  template <int K>
+  // A pack past the end is the row's first once more, which changes no maximum.
+  template <bool Shared>
   __device__ __forceinline__ void load() {
-    const auto& operand = arguments_.operand[K];
-    const int32_t start = operand.row.offset(row_);
+    static_for<kOutputs, kOperands>([&](auto k) {
+      constexpr int K = decltype(k)::value;
+      if constexpr (Shared == (SlotAt<K>::kExtent == Extent::Shared)) {
+        ADD2_UNROLL
+        for (int p = 0; p < (kIsPerRow<K> ? 1 : Packs); ++p)
+          held_[K - kOutputs][p] = Memory<K>::load(has(p) ? address<K>(p) : start_[K], 0);
+      }
+    });
+  }
+
+  template <int K>
+  __device__ __forceinline__ void store() const {
+    constexpr int kCount = kIsPerRow<K> ? 1 : Width;
     ADD2_UNROLL
-    for (int p = 0; p < (SlotAt<K>::kIsPerRow ? 1 : kPacks); ++p) {
-      const int32_t along =
-          SlotAt<K>::kIsPerRow ? 0 : at_most(column(p), arguments_.length - Width);
-      held_[K - kOutputs][p] = Memory<K>::load(operand.data, start + along);
+    for (int p = 0; p < (kIsPerRow<K> ? 1 : Packs); ++p) {
+      Array<decltype(output<K>(evaluate(0, 0))), kCount> values;
+      ADD2_UNROLL
+      for (int j = 0; j < kCount; ++j) values[j] = output<K>(evaluate(p, j));
+      if (kIsPerRow<K> ? first_ == 0 : has(p))
+        Memory<K>::store(address<K>(p), 0, Memory<K>::from(values));
     }
   }
 
   template <int Phase>
   __device__ __forceinline__ void reduce() {
-    using Order = TypeAt<Phase, typename Program::Orders>;
-    using State = typename Order::State;
-    struct alignas(Width >= 4 ? 16 : 4 * Width) Terms {
-      float item[Width];
-    };
-    extern __shared__ __align__(16) float terms[];
-    float* const scales = terms + arguments_.rows_per_block * arguments_.pitch;
-    State* const parts = reinterpret_cast<State*>(scales + arguments_.rows_per_block);
-    float* const own = terms + place_ * arguments_.pitch;
-
-    State ahead;
-    ADD2_UNROLL
-    for (int p = 0; p < kPacks; ++p) {
-      Terms some;
-      ADD2_UNROLL
-      for (int j = 0; j < Width; ++j) {
-        some.item[j] = output<kOutputs + 2 * Phase>(evaluate(p, j));
-        if constexpr (State::kIsOrderFree) ahead.push(some.item[j]);
-      }
-      if (!State::kIsOrderFree && has_row_ && column(p) < arguments_.length)
-        *reinterpret_cast<Terms*>(own + column(p)) = some;
-    }
+    using State = typename TypeAt<Phase, typename Program::Orders>::State;
+    __shared__ uint64_t of_warp[kRows][kWarps];
+    const uint32_t warp = lane_ / 32;
     if constexpr (State::kIsOrderFree) {
-      if (has_row_) own[lane_] = ahead.value;
+      State state;
+      ADD2_UNROLL
+      for (int i = 0; i < Packs * Width; ++i) state.push(term<Phase>(i / Width, i % Width));
+      state = over_lanes(state, kLanes);
+      if constexpr (kWarps > 1) {
+        if (lane_ % 32 == 0) of_warp[place_][warp] = state.bits();
+        __syncthreads();
+        state.value = bit_cast<float>(uint32_t(of_warp[place_][lane_ % kWarps]));
+        state = over_lanes(state, kWarps);
+      }
+      reduced_[Phase] = __shfl_sync(~0u, state.bits(), 0, kLanes);
+    } else if constexpr (kWarps == 1) {
+      __syncwarp();
+      const float* const row = share_terms<Phase>();
+      __syncwarp();
+      reduced_[Phase] = __shfl_sync(~0u, added_up<Phase>(row), 0, kLanes);
+    } else {
+      const float* const row = share_terms<Phase>();
+      __syncthreads();
+      if (warp == blockIdx.x % kWarps) {  // Always the first would keep one scheduler busy.
+        const uint64_t bits = added_up<Phase>(row);
+        if (lane_ % 32 == 0) of_warp[place_][0] = bits;
+      }
+      __syncthreads();
+      reduced_[Phase] = of_warp[place_][0];
     }
-    if (has_row_ && lane_ == 0) scales[place_] = output<kOutputs + 2 * Phase + 1>(evaluate(0, 0));
-    __syncthreads();
-
-    const uint32_t length = State::kIsOrderFree ? arguments_.threads_per_row : arguments_.length;
-    const uint32_t count = Order::parts_in(length), items = rows_here_ * count;
-    for (uint32_t first = threadIdx.x / 32 * (32 / kTeam); first < items;
-         first += blockDim.x / kTeam) {
-      const uint32_t wanted = first + threadIdx.x % 32 / kTeam, item = at_most(wanted, items - 1);
-      const uint32_t place = Order::kParts > 1 ? item / count : item;
-      const State state = Order::of_part(terms + place * arguments_.pitch, length,
-                                         item - place * count, scales[place]);
-      if (wanted == item && threadIdx.x % kTeam == 0) parts[item] = state;
-    }
-    __syncthreads();
-    reduced_[Phase] = Order::of_row(parts + place_ * count, count).bits();
   }
 
-  template <int K>
-  __device__ __forceinline__ void store() const {
-    constexpr bool kIsOne = SlotAt<K>::kIsPerRow;
-    const auto& operand = arguments_.operand[K];
-    const int32_t start = operand.row.offset(row_);
+  template <int Phase>
+  __device__ __forceinline__ float term(int pack, int j) const {
+    return output<kOutputs + 2 * Phase>(evaluate(pack, j));
+  }
+
+  __device__ __forceinline__ float* room() const {
+    constexpr int kPitch = 32 * ceil_div(spaced(kMost), 32) + (Threads < 32 ? 32 : 0);
+    __shared__ Terms<kPitch> rows[kRows];
+    return rows[place_].item;
+  }
+
+  template <int Phase>
+  __device__ __forceinline__ const float* share_terms() const {
+    // The rows of one warp start in different banks.
+    constexpr int kRead = clamped(TypeAt<Phase, typename Program::Orders>::kVector, 1, 4);
+    float* const row = room() + place_ * Threads * kRead % 32;
     ADD2_UNROLL
-    for (int p = 0; p < (kIsOne ? 1 : kPacks); ++p) {
-      Array<decltype(output<K>(evaluate(0, 0))), kIsOne ? 1 : Width> values;
+    for (int p = 0; p < Packs; ++p) {
+      Terms<Width> terms;
       ADD2_UNROLL
-      for (int j = 0; j < (kIsOne ? 1 : Width); ++j) values[j] = output<K>(evaluate(p, j));
-      if (kIsOne ? lane_ == 0 : column(p) < arguments_.length)
-        Memory<K>::store(operand.data, start + column(p), Memory<K>::from(values));
+      for (int j = 0; j < Width; ++j) terms.item[j] = term<Phase>(p, j);
+      if (has(p))
+        *reinterpret_cast<Terms<Width>*>(row + spaced(first_) + spaced(p * Threads * Width)) =
+            terms;
     }
+    return row;
+  }
+
+  template <int Phase>
+  __device__ __forceinline__ uint64_t added_up(const float* row) const {
+    const float scale = output<kOutputs + 2 * Phase + 1>(evaluate(0, 0));
+    return TypeAt<Phase, typename Program::Orders>::template of_row<kLanes, kLeast, kMost>(
+               row, arguments_.length, scale)
+        .bits();
   }
 
   const Arguments& arguments_;
   const Program& program_;
-  uint32_t rows_here_, place_, lane_, row_;
+  const uint32_t place_ = kRows > 1 ? threadIdx.x / Threads : 0, lane_ = threadIdx.x % Threads;
+  uint32_t row_, first_;
   bool has_row_;
-  Pack held_[Program::kInputs][kPacks];
-  Array<uint64_t, Program::kReductions> reduced_{};
+  char* start_[kOperands];
+  Pack held_[Program::kInputs][Packs] = {};
+  Array<uint64_t, Program::kReductions + 1> reduced_{};
 };
 
-template <class Program, int Width, int MostThreads>
-__global__ void __launch_bounds__(MostThreads)
+template <class Program, int... Shape>
+__global__ void __launch_bounds__(Rowwise<Program, Shape...>::kThreads)
     rowwise(const __grid_constant__ RowwiseArguments<Program::kOperands> arguments,
             const __grid_constant__ Program program) {
-  Rowwise<Program, Width> block(arguments, program);
+  Rowwise<Program, Shape...> block(arguments, program);
   wait_for_kernel_before();
   block.run();
 }
-#endif
 
 }  // namespace add2::cuda

@@ -69,12 +69,23 @@ struct Difference : Functor<2> {
   ADD2_FN float operator()(float a, float b) const { return rounded_sum(a, -b); }
 };
 
-// A row's sum is at least 1. The reciprocal is taken once for all of a thread's elements.
+// A part is at most 1, and a row's sum at least 1. The reciprocal is taken once for all of a
+// thread's elements.
 struct Share : Functor<2> {
   ADD2_FN float operator()(float part, float sum) const {
-    const float quotient = easy_quotient(part, sum, 1 / sum);
-    return has_easy_quotients(part) ? quotient : part / sum;
+    const bool is_tiny = bit_cast<uint32_t>(part) - 1 < bit_cast<uint32_t>(+kLeastEasyDividend);
+    return is_tiny ? part / sum : easy_quotient(part, sum, easy_reciprocal(sum));
   }
+
+  // In attention, a row that is masked throughout gives zeros.
+  ADD2_FN float operator()(float part, float sum, float peak) const {
+    return peak == -INFINITY ? 0 : (*this)(part, sum);
+  }
+};
+
+// So that a row with a NaN is not taken for a masked one.
+struct NanAsInfinity : Functor<1> {
+  ADD2_FN float operator()(float x) const { return std::fmin(x, INFINITY); }
 };
 
 struct LogShare : Functor<2> {
