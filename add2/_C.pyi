@@ -1,5 +1,6 @@
 """The binary. Its operators return NotImplemented for anything but plain tensors and numbers."""
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,69 +47,46 @@ def takeover_install(cuda: bool, names: set[str], verify: bool, /) -> None: ...
 def takeover_forms() -> dict[str, list[str]]: ...
 def takeover_counts(reset: bool, /) -> dict[str, tuple[int, int]]: ...
 
-# kernel/fuse/
-max_operands: int
-max_numbers: int
+# kernel/fuse/bindings.cpp
+fuse_operators: list[str]
 
-def fuse_start(planner: object, stop: type[BaseException], /) -> None: ...
-def fuse_record(
-    function: object, args: object, kwargs: object, log: list[Any] | None, /
-) -> Any: ...
-def fuse_rehearse(function: object, args: object, kwargs: object, watched: object, /) -> Any: ...
-def fuse_group_rows(lists: list[Any], length: int, /) -> list[list[int]]: ...
-def fuse_are_apart(written: list[Tensor], read: list[Tensor], /) -> bool: ...
-def fuse_can_take(tensor: object, /) -> bool: ...
+def fuse_install(
+    exposing: list[object], unknown: list[object], run_backward: object, /
+) -> None: ...
+def fuse_function(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
+def fuse_model(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
+def fuse_rows(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
+def fuse_log(work: Callable[[], object], line: Callable[[], int], /) -> Log: ...
 
-class NoKernel(RuntimeError): ...
-
-class Step:
-    details: Any
+class Batches:
+    rest: list[int]
     def __init__(
-        self,
-        kind: int,
-        id: int,
-        details: object,
-        dtype: torch.dtype,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        requires_grad: bool,
-        target: int,
-        returns_target: bool,
-        /,
+        self, lists: list[Any], length: int, call: Callable[[int], Any], by_shape: bool, /
     ) -> None: ...
+    def run(self, results: list[Any], /) -> None: ...
 
-class Schedule:
-    details: Any
-    def __init__(self, details: object, uses: list[int], saved: list[int], /) -> None: ...
-    def shorten(self, launches: list[Launch], /) -> None: ...
+class Reason(enum.Enum):
+    NOT_POINTWISE = 0
+    NOT_EXACT = 1
+    ALONE = 2
+    OVERLAPPING = 3
 
-class Program:
-    def __init__(self, source: str, /) -> None: ...
+class Left:
+    name: str
+    reason: Reason
 
-class Launch:
-    def __init__(
-        self,
-        program: Program,
-        device: torch.device,
-        sizes: Sequence[int],
-        outputs: int,
-        operands: Sequence[object],
-        numbers: Sequence[object],
-        /,
-    ) -> None: ...
-    def run(self, workspace: Workspace, numbers: Sequence[Any], /) -> None: ...
-    def run_batch(self, columns: list[list[Tensor]], numbers: Sequence[Any], /) -> None: ...
+class Kernel:
+    source: str
+    is_rejected: bool
+    operators: list[str]
+    line: int
+    inputs: int
+    outputs: int
+    bytes: int
+    eager_bytes: int
 
-class Workspace:
-    def view(
-        self,
-        memory: int,
-        offset: int,
-        dtype: torch.dtype,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        /,
-    ) -> Tensor: ...
-    def allocate(self, memory: int, nbytes: int, device: torch.device, /) -> None: ...
-    def adopt(self, memory: int, tensor: Tensor, offset: int, /) -> None: ...
-    def free(self, memory: int, /) -> None: ...
+class Log:
+    kernels: list[Kernel]
+    left: list[Left]
+    bytes: int
+    eager_bytes: int

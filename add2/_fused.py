@@ -44,7 +44,7 @@ class Fused(Generic[Parameters, Result]):
         return bound
 
     def __getattr__(self, name: str) -> Any:
-        """torch.export and torch.fx read a forward method's code, and a scheduler a step's parts."""
+        """torch.export and torch.fx read a forward's code, and a scheduler a step's parts."""
         if name == "__func__":
             return type(self)(self._function.__func__)  # type: ignore[attr-defined]
         parts = (
@@ -85,7 +85,7 @@ class Fused(Generic[Parameters, Result]):
     def explain(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> str:
         """The kernels of a call, what it leaves to torch and why, and the bytes that it moves.
 
-        It is a real call, on deep copies of the arguments, after which the random state is put back.
+        It is a real call, on deep copies of the arguments. The random state is then put back.
         """
         return _engine(".explanation").explain(self, args, kwargs)
 
@@ -100,7 +100,7 @@ class FusedModel(Fused[Parameters, Result]):
 
 
 class _Unfused:
-    """A fused module's `__wrapped__`. The module itself would send inspect.unwrap round in circles."""
+    """A fused module's `__wrapped__`. The module itself would send inspect.unwrap in circles."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

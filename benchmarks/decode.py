@@ -1,4 +1,4 @@
-"""Calls that wait for Python, under torch.compile's "reduce-overhead": add2's back end and Inductor.
+"""Calls that wait for Python, in the mode "reduce-overhead" of add2's back end and of Inductor.
 
 The language models are whole, and run transformers' `generate` with a static cache.
 """
@@ -110,7 +110,8 @@ def main() -> None:
         if own["add2"].digest != own["torch"].digest:
             raise SystemExit(f"add2 changed the output of {name}")
         times = {column: x.microseconds for column, x in own.items()}
-        note = f"first call {own['add2'].first_seconds:.0f} s against {own['compile'].first_seconds:.0f}"
+        firsts = (own[x].first_seconds for x in ("add2", "compile"))
+        note = "first call {:.0f} s against {:.0f}".format(*firsts)
         group, goal = ("a token", 1) if generates(name) else ("a forward pass", 0.9)
         case = f"{name}, batch {batch}"
         results.rows.append(Row(group, case, times, goal=Goal(goal, "compile"), note=note))

@@ -23,7 +23,8 @@ FIRST_CALL = """
 sys.path.insert(0, {folder!r})
 import zoo
 torch.set_grad_enabled(False)
-model, ids = zoo.whole_language_model("Qwen3-0.6B", device), torch.ones(4, 512, device=device).long()
+model = zoo.whole_language_model("Qwen3-0.6B", device)
+ids = torch.ones(4, 512, device=device).long()
 model(ids).logits.sum().item()
 add2.enable(device)
 start()

@@ -1,7 +1,7 @@
 """Seeded random programs under add2.fuse, in random surroundings, against eager.
 
-It compares all that a user can see: values, strides, gradients and None, which tensors share memory,
-versions, the calls of hooks, the random state, errors, and what was written before an error.
+It compares all that a user can see: values, strides, gradients and None, shared memory, versions,
+the calls of hooks, the random state, errors, and what was written before an error.
 
 The tests run a few. For more: python tests/fuzz_fuse.py --device cuda --cases 5000
 """
@@ -49,8 +49,8 @@ OTHERS = """
     a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)
     torch.zeros_like(a); a.data; a.roll(1, 0); a.sum(-1, True); a.amax(-1, True); a.softmax(-1)
     a.log_softmax(-1); F.layer_norm(a, a.shape[-1:]); a.mean(-1).unsqueeze(-1)
-    F.pad(a, (0, 0)); a.flip(-1).add_(b) * c; a.flip(-1).mul_(n).sub_(b).softmax(-1); a.flip(0).neg_()
-    (t := a.flip(0), u := t * 2, t[..., ::2].mul_(3), t[..., ::2].sum() + u)[-1]
+    F.pad(a, (0, 0)); a.flip(-1).add_(b) * c; a.flip(-1).mul_(n).sub_(b).softmax(-1)
+    a.flip(0).neg_(); (t := a.flip(0), u := t * 2, t[..., ::2].mul_(3), t[..., ::2].sum() + u)[-1]
 """
 # What a program may do besides computing. `fuse` is add2's or nothing, and `see` takes a note.
 FEATURES = """

@@ -76,15 +76,15 @@ class Appetite(enum.IntEnum):
 
 
 @contextmanager
-def taking(device, appetite=Appetite.EXACT, spoiled="", **options):
+def taking(device, appetite=Appetite.EXACT, checked=False, **options):
     """enable(), with its thresholds lowered and its counts reset."""
-    add2._C.takeover_rig(appetite, spoiled)
+    add2._C.takeover_rig(appetite, appetite == Appetite.EVERYTHING and not checked)
     add2.stats(reset=True)
     try:
         with add2.enabled(device, **options):
             yield
     finally:
-        add2._C.takeover_rig(Appetite.GAINS, "")
+        add2._C.takeover_rig(Appetite.GAINS, False)
 
 
 @contextmanager

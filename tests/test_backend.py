@@ -92,9 +92,8 @@ def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device):
 def test_the_graph_runs_under_fuse(device):
     compiled, x = torch.compile(lambda x: x * x + x, backend="add2"), torch.ones(3, device=device)
     compiled(x)
-    assert [x.operators for x in add2._C.fuse_log(lambda: compiled(x), int).kernels] == [
-        ["mul", "add"]
-    ]
+    (kernel,) = add2._C.fuse_log(lambda: compiled(x), int).kernels
+    assert kernel.operators == ["mul", "add"]
 
 
 def test_a_cpu_tensor_is_not_replayed_and_the_log_says_why(hints):

@@ -1,11 +1,9 @@
 """add2.enable(): the mechanism, and that it changes no bit."""
 
-import itertools
 import os
 import re
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -13,11 +11,13 @@ import torch
 import add2
 import support
 from support import Appetite, assert_same, run_python, taking
+from test_enable_operators import REDUCING
 
 
 def is_on(device):
     """Whether the dispatcher's table holds our kernel, which must be so for all forms or none."""
-    forms = itertools.chain(*add2._C.takeover_forms().values())
+    rows = add2._C.takeover_forms().items()
+    forms = [x for name, own in rows if device == "cuda" or name not in REDUCING for x in own]
     tables = (torch._C._dispatch_dump(form).splitlines() for form in forms)
     (answer,) = {
         any(line.startswith(f"{device.upper()}:") and "takeover.cpp" in line for line in table)
@@ -66,7 +66,7 @@ def test_exit_while_enabled():
 
 def test_the_counts_and_the_profiler_show_what_was_ours(device):
     a, b = torch.ones(3, device=device), torch.ones(3, dtype=torch.bfloat16, device=device)
-    with taking(device, Appetite.GAINS):
+    with taking(device):
         calls = [lambda: a + b, lambda: a.add_(b), lambda: torch.add(a, b, out=a)]
         calls[0]()  # The first use also checks the operator.
         for call in calls:
@@ -99,32 +99,32 @@ def test_another_librarys_kernel_is_left_alone():
         library.impl("add.Tensor", lambda a, b, alpha=1: torch.full_like(a, 7), "CPU")
         with pytest.warns(UserWarning, match="leaves add on cpu alone"):
             add2.enable("cpu")
-        x = torch.ones(1)
-        print((x + x).item(), (x * x).item(), add2.stats()["mul"].taken)
+        x, y = torch.ones(99_000), torch.ones(99_000, dtype=torch.bfloat16)
+        print((x + y)[0].item(), (x * y)[0].item(), add2.stats()["mul"].taken)
     """
     assert run_python(code) == "7.0 1.0 1\n"
 
 
-def test_an_operator_that_differs_at_first_use_is_left_to_torch(device):
-    a, state = torch.full((3,), 2.0, device=device), torch.get_rng_state()
-    with taking(device, spoiled="mul"), warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        assert [(a * a + a).tolist() for _ in range(2)] == [[6] * 3] * 2
+def test_an_operator_that_differs_at_first_use_is_left_to_torch():
+    """On the CPU torch rounds a number to 16 bits before adding it, and a GPU does not."""
+    a, state = torch.full((3,), 2.0), torch.get_rng_state()
+    with taking("cpu", Appetite.EVERYTHING, checked=True), pytest.warns() as heard:
+        assert [(-a + a + a).tolist() for _ in range(2)] == [[2] * 3] * 2
     (warning,) = heard
-    assert "leaves `mul` to torch" in str(warning.message)
-    assert (add2.stats()["mul"], add2.stats()["add"]) == ((0, 2), (2, 0))
+    assert "leaves `add` to torch" in str(warning.message)
+    assert (add2.stats()["add"], add2.stats()["neg"]) == ((0, 4), (2, 0))
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_verify_raises_at_a_differing_bit(device):
-    a = torch.ones(2, 3, device=device)
-    with taking(device, Appetite.EVERYTHING, spoiled="mul", verify=True):
+def test_verify_raises_at_a_differing_bit():
+    a, b = torch.ones(2, 3), torch.randn(20, 30).bfloat16()
+    with taking("cpu", Appetite.EVERYTHING, verify=True):
         assert a.add_(a).add_(a)._version == 2 and a.unique() == 4
-        for call in (torch.mul, torch.Tensor.mul_):
+        for call in (torch.add, torch.Tensor.add_):
             with pytest.raises(
-                RuntimeError, match=r"`mul`.*Float of shape \[3, 2\] and strides \[1, 3\]"
+                RuntimeError, match=r"`add`.*BFloat16 of shape \[30, 20\] and strides \[1, 30\]"
             ):
-                call(a.T, a.T)
+                call(b.T, 1.003)
 
 
 @pytest.mark.cuda
@@ -144,8 +144,8 @@ def program(tmp_path):
     (tmp_path / "neighbour.py").write_text("STATUS = 3")
     (tmp_path / "program.py").write_text(
         "import sys, torch, add2, neighbour\n"
-        "x = torch.ones(3)\n"
-        "print(__name__, sys.argv[1:], add2.is_enabled(), (x * x + x).sum().item())\n"
+        "x = torch.ones(99_000)\n"
+        "print(__name__, sys.argv[1:], add2.is_enabled(), (x * x.half() + x)[:3].sum().item())\n"
         "sys.exit(neighbour.STATUS if sys.argv[1:] else 0)\n"
     )
     return tmp_path / "program.py"
@@ -179,7 +179,7 @@ def test_run_is_python_itself(tmp_path):
         "        print(type(pool.apply(make)) is Own)\n"
         "    os.chdir('/')\n"
         "    print(os.path.exists(__file__), torch.get_num_threads(), sys.path, sys.flags)\n"
-        "    print(sorted(name for name in os.environ if 'ADD2' in name), os.environ['PYTHONPATH'])\n"
+        "    print(sorted(x for x in os.environ if 'ADD2' in x), os.environ['PYTHONPATH'])\n"
         "    atexit.register(lambda: print(len(pickle.dumps(Own())) > 0))\n"
     )
     options = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(support.ROOT), *sys.path[1:]])}
@@ -195,7 +195,7 @@ def test_run_fuses_each_outermost_module_call(tmp_path):
         "class Gate(torch.nn.Module):\n"
         "    def forward(self, x): return x * x + x\n"
         "model, x = torch.nn.Sequential(Gate(), Gate()), torch.ones(3)\n"
-        "log = add2._C.fuse_log(lambda: print(model(x).tolist(), (x * x + x).tolist()), lambda: 0)\n"
+        "log = add2._C.fuse_log(lambda: print(model(x).tolist(), (x * x + x).tolist()), int)\n"
         "print([kernel.operators for kernel in log.kernels])\n"
     )
     said = support.run(sys.executable, "-m", "add2", "run", "--fuse", tmp_path / "program.py")
@@ -217,14 +217,20 @@ def test_an_overflow_is_still_an_error(call, device):
 
 @pytest.mark.cuda
 def test_a_kernel_that_is_compiled_is_checked_too():
-    x = torch.randn(2048, 1024, dtype=torch.float16, device="cuda")
-    expected = x.double()
-    with taking("cuda", Appetite.GAINS), warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
+    code = """
+        import re, pytest, torch, add2, add2._runtime
+        def negating(source, *rest, real=add2._runtime.for_cuda):
+            body = "{ template <class T> ADD2_FN T operator()(T x) const { return -x; } };"
+            return real(re.sub("using Op = (.*?);", r"struct Op : \\1" + body, source), *rest)
+        add2._runtime.for_cuda = negating
+        x = torch.randn(2048, 1024, dtype=torch.float16, device="cuda")
+        expected = x.double()
+        add2.enable()
         x.T.contiguous()  # The operator passes its own check, on the kernels that are built.
-        add2._C.takeover_spoil("copy")
-        out = x.double()
-    assert torch.equal(out, expected) and "leaves `copy` to torch" in str(heard[0].message)
+        with pytest.warns(UserWarning, match="leaves `copy` to torch"):
+            print(torch.equal(x.double(), expected))
+    """
+    assert run_python(code) == "True\n"
 
 
 @pytest.mark.cuda

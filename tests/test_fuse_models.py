@@ -121,10 +121,8 @@ def test_on_the_cpu_a_model_waits_for_no_kernel_until_one_pays(monkeypatch):
 
 
 def test_a_warm_call_runs_no_python_of_ours_but_its_entry(device):
-    model, x = (
-        add2.fuse(lambda x, net=model_of(3, device): net(x)),
-        torch.ones(3, 16, device=device),
-    )
+    net, x = model_of(3, device), torch.ones(3, 16, device=device)
+    model = add2.fuse(lambda x: net(x))
     add2._C.fuse_rig(False)
     for _ in range(2):
         model(x).sum().backward()

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -102,7 +102,7 @@ def test_an_input_that_is_overwritten_inside_had_its_earlier_value(overwrite, of
 
     def program(fuse):
         (x,), (w,) = vectors(device, 1), vectors(device, 1, grad=True)
-        with torch.autograd.graph.save_on_cpu() if offloads else suppress():
+        with torch.autograd.graph.save_on_cpu() if offloads else nullcontext():
             result = fuse(step)(x, w)
         return result, x, torch.autograd.grad(result.sum(), w)
 

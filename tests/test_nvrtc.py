@@ -91,7 +91,7 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
         log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs), int)
         sources = [kernel.source for kernel in log.kernels if "Orders" in kernel.source]
     assert sources
-    for source, shape in zip(sources, ("4, 16, 4, 4, 128", "1, 64, 6, 4, 128"), strict=False):
+    for source, shape in zip(sources, ("4, 16, 4, 4", "1, 64, 6, 4"), strict=False):
         assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {shape}>", 75)
 
 

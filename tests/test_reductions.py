@@ -1,4 +1,4 @@
-"""Reductions along rows have torch's bits, in each of its regimes and on both sides of their edges."""
+"""Reductions along rows have torch's bits, in each of its regimes and on both sides of them."""
 
 import random
 import warnings
@@ -108,7 +108,8 @@ def test_each_regime(name, dtype):
 def test_gradients(name, dtype):
     for length in (96, 768):
         inputs = [torch.randn(x, device="cuda").to(dtype) for x in [(5, 9, length)] * 2 + [length]]
-        names = assert_as_eager(CHAINS[name][0], [x.requires_grad_() for x in inputs])
+        with taking("cuda"):  # Or a small backward pass with nothing around it would be torch's.
+            names = assert_as_eager(CHAINS[name][0], [x.requires_grad_() for x in inputs])
         assert any("backward" in x or x == "sum" for x in names if is_reduced([x]))
 
 
@@ -249,7 +250,7 @@ def test_rows_that_only_take_a_statistic(shape):
 
     inputs = (
         rows(shape, torch.bfloat16),
-        rows((shape[0], 1), torch.float32),
+        torch.randn(shape[0], 1, device="cuda"),
         rows(shape[1:], torch.bfloat16),
     )
     assert assert_as_eager(function, inputs) == {"mul", "_to_copy", "add"}

@@ -1,6 +1,6 @@
 """Kernels that were not built ahead of time: from the cache on disk, or else from a compiler.
 
-The binary calls these functions. The first two raise RuntimeError if a compiler is missing or fails.
+The binary calls these. The first two raise RuntimeError if a compiler is missing or fails.
 """
 
 import ctypes

@@ -28,7 +28,7 @@ def _library() -> ctypes.CDLL:
 def _target(architecture: int) -> str:
     """A card that is newer than NVRTC gets the nearest that it knows.
 
-    Within a generation that card runs the older machine code. Otherwise its driver compiles the PTX.
+    Within a generation that card runs the older machine code. Otherwise its driver compiles PTX.
     """
     nvrtc, count = _library(), c_int()
     nvrtc.nvrtcGetNumSupportedArchs(byref(count))

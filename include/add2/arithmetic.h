@@ -55,10 +55,8 @@ ADD2_FN float easy_quotient(float a, float b, float inverse) {
   return std::fma(std::fma(-estimate, b, a), inverse, estimate);
 }
 
-constexpr float kLeastEasyDividend = 1e-22f;
-
 ADD2_FN bool has_easy_quotients(float a) {
-  return (std::fabs(a) > kLeastEasyDividend && std::fabs(a) < 1e37f) || bit_cast<uint32_t>(a) == 0;
+  return (std::fabs(a) > 1e-22f && std::fabs(a) < 1e37f) || bit_cast<uint32_t>(a) == 0;
 }
 
 // a + b. Of two float64 NaNs a GPU keeps the one that the compiler happened to put first; this

@@ -223,14 +223,31 @@ class Draft {
 
   // The pointwise routes would fetch a row's statistics for each pack, and a float among them would
   // halve the packs of 16-bit operands.
-  bool gains_from_rows(const Piece& piece) const {
+  bool gains_from_rows(const Piece& piece) {
     constexpr int64_t kShortest = 64;
     const auto is_statistic = [&](const Access& x) {
       return x.dtype == at::kFloat && x.strides.back() == 0 && !is_per_column(x);
     };
-    return numel() > cuda::tuning::kCompiledAbove && sizes.back() >= kShortest && !is_widened_ &&
-           piece.stores[0].of.node->step->stream.device().is_cuda() &&
-           std::any_of(inputs.begin(), inputs.end(), is_statistic);
+    if (numel() <= cuda::tuning::kCompiledAbove || is_widened_ ||
+        !piece.stores[0].of.node->step->stream.device().is_cuda() ||
+        std::none_of(inputs.begin(), inputs.end(), is_statistic))
+      return false;
+    lengthen_rows();
+    return sizes.back() >= kShortest;
+  }
+
+  // An image's plane becomes one row.
+  void lengthen_rows() {
+    const auto continues = [&](const Access& x) {
+      return x.strides.end()[-2] == x.strides.back() * sizes.back();
+    };
+    while (sizes.size() > 1 && all_slots(continues)) {
+      const int64_t inner = sizes.pop_back_val();
+      sizes.back() *= inner;
+      for (auto* side : {&inputs, &outputs}) {
+        for (Access& x : *side) x.strides.erase(x.strides.end() - 2);
+      }
+    }
   }
 
   // Such as T5's position bias, which is permuted, and the same for the whole batch.

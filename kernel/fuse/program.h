@@ -19,8 +19,8 @@ class Program {
   explicit Program(const Code& code)
       : routed_(Source(code).text(), Generated::Kind::Program), shape_(row_shape_of(code)) {
     if (!shape_) return;
-    const auto [width, threads, packs, sure, block] = *shape_;
-    const std::string numbers = c10::Join(", ", std::array{width, threads, packs, sure, block});
+    const auto [width, threads, packs, sure] = *shape_;
+    const std::string numbers = c10::Join(", ", std::array{width, threads, packs, sure});
     rowwise_.emplace(source(), "add2::cuda::rowwise<add2::Op, " + numbers + ">");
   }
 

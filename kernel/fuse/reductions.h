@@ -21,11 +21,11 @@ class Reductions {
     // With a bias alone, torch's compiler has contracted some elements and not others.
     if (!is_norm(0, 1, {2, 3}) || (has(3) && !has(2)) || !begin({0, 2, 3})) return false;
     const Operand moments = reduce(order("Moments", 32, 4, 4), {given_[0]}, at::kLong);
-    const Operand mean = apply("MeanOfMoments", {moments}, Shape::PerRow, at::kFloat, 1);
-    const Operand inverse = inverse_deviation(moments, arguments_[4].toDouble(), 2);
+    const Operand mean = apply("MeanOfMoments", {moments}, Shape::PerRow, at::kFloat);
+    const Operand inverse = inverse_deviation(moments, arguments_[4].toDouble());
     return finish({apply("LayerNorm", {given_[0], mean, inverse, given_[2], given_[3]},
                          Shape::Whole, dtype(), 0),
-                   mean, inverse});
+                   statistic(mean, 1), statistic(inverse, 2)});
   }
 
   // _fused_rms_norm(input, normalized_shape, weight, eps)
@@ -34,9 +34,9 @@ class Reductions {
     const double epsilon =
         arguments_[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
     const Operand inverse =
-        inverse_deviation(reduce(order("SumOfSquares", 32, 4, 4), {given_[0]}), epsilon, 1);
-    return finish(
-        {apply("RmsNorm", {given_[0], inverse, given_[2]}, Shape::Whole, dtype(), 0), inverse});
+        inverse_deviation(reduce(order("SumOfSquares", 32, 4, 4), {given_[0]}), epsilon);
+    return finish({apply("RmsNorm", {given_[0], inverse, given_[2]}, Shape::Whole, dtype(), 0),
+                   statistic(inverse, 1)});
   }
 
   // native_layer_norm_backward(grad, input, normalized_shape, mean, rstd, weight, bias, wanted)
@@ -76,9 +76,14 @@ class Reductions {
 
   // ---- The operators' longer parts
 
-  Operand inverse_deviation(const Operand& squares, double epsilon, int output) {
-    return apply("InverseDeviation", {squares}, Shape::PerRow, at::kFloat, output,
+  Operand inverse_deviation(const Operand& squares, double epsilon) {
+    return apply("InverseDeviation", {squares}, Shape::PerRow, at::kFloat, kHidden,
                  {double(length()), epsilon});
+  }
+
+  // A copy, so that the norm itself never loads it: torch could not be asked to check that.
+  Operand statistic(const Operand& hidden, int output) {
+    return apply(nullptr, {hidden}, Shape::PerRow, at::kFloat, output);
   }
 
   // The weights' gradients are sums down the columns, which torch is left to make.

@@ -384,6 +384,7 @@ class Tape {
   enum class Fate {
     Store,
     Wait,  // For now, since others hold its inputs anyway.
+    Lean,  // The same, but it reads only a part of them, and so is cheap to compute again.
     Rest,  // For as long as it takes: its inputs are no larger than it is.
   };
 
@@ -397,8 +398,10 @@ class Tape {
       if (!node.step && is_held_once(node.storage)) kept_alive += bytes;
     });
     const int64_t own = promised->step->result.bytes(), allowed = own + own / 8;
-    if (read <= allowed && held <= 4 * own) return Fate::Rest;
-    return is_at_hand || kept_alive > allowed ? Fate::Store : Fate::Wait;
+    if (read <= allowed && held <= allowed) return Fate::Rest;
+    if (kept_alive > allowed) return Fate::Store;
+    if (read <= allowed && held <= 4 * own) return Fate::Lean;
+    return is_at_hand ? Fate::Store : Fate::Wait;
   }
 
   // Its Python object, if it ever had one, lives as long as it does, and counts as a holder.
@@ -439,8 +442,8 @@ class Tape {
       if (!promise || promise->is_kept || failure_of(*promise)) return true;
       const Fate fate = fate_of(promise->node, costly, is_crowded);
       if (fate == Fate::Store) costly.push_back(promise->node);
-      if (fate != Fate::Wait) add_weakly(resting_, promise);
-      return fate != Fate::Wait;
+      if (fate != Fate::Store && fate != Fate::Rest && !is_crowded) return false;
+      return add_weakly(resting_, promise), true;
     };
     waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), stops_waiting), waiting_.end());
     return costly;
@@ -456,7 +459,7 @@ class Tape {
       if (promise && step != node && fate_of(step, results, true) == Fate::Store)
         results.push_back(step);
     }
-    bool can = fate_of(node, results, true) == Fate::Rest;
+    bool can = fate_of(node, results, true) != Fate::Store;
     for_each_input(node, results, [&](const Operand& input) {
       const auto promise = input.node->promise.lock();
       can &= input.counter.enabled() && input.node->writes.empty() &&

@@ -54,20 +54,11 @@ py::dict counts(bool reset) {
   return all;
 }
 
-// For the tests.
-void spoil(const std::string& name) {
-  settings.spoiled = nullptr;
-  for (const Row* row : table()) {
-    if (row->name == name) settings.spoiled = row;
-  }
-}
-
-// For the tests. Every row is then checked anew.
-void rig(int appetite, const std::string& spoiled) {
+// For the tests. Unless they are to be trusted, the rows are then checked anew.
+void rig(int appetite, bool are_trusted) {
   settings.appetite = Appetite(appetite);
-  spoil(spoiled);
   for (Row* row : table()) {
-    for (auto& trust : row->trust) trust = Trust::Unchecked;
+    for (auto& trust : row->trust) trust = are_trusted ? Trust::Agrees : Trust::Unchecked;
   }
 }
 
@@ -76,7 +67,6 @@ const OnImport switches(+[](py::module_& module) {
   module.def("takeover_forms", forms);
   module.def("takeover_counts", counts);
   module.def("takeover_rig", rig);
-  module.def("takeover_spoil", spoil);
 });
 
 }  // namespace

@@ -112,12 +112,6 @@ class Kernel<Result(Parameters...)> {
       kernel.family.checked |= cuda::routes(kernel.route);
       return run_ours(offer, arguments...);
     }
-    if constexpr (std::is_same_v<Value, Tensor>) {
-      if (result && &row_ == settings.spoiled) {
-        const OnErrand spoiling(Errand::Comparing);
-        result->copy_(result->eq(0));
-      }
-    }
     return result;
   }
 

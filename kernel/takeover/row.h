@@ -45,7 +45,6 @@ struct Settings {
   bool verifies[2] = {};  // On the CPU, and on GPUs.
   bool is_on_gpus = false;
   Appetite appetite = Appetite::Gains;
-  const Row* spoiled = nullptr;  // Tests plant a difference in its results.
 };
 
 inline Settings settings;

@@ -66,8 +66,7 @@ inline Trust examine(const Row& row, at::Device device) {
 
 inline bool is_trusted(Row& row, at::Device device) {
   std::atomic<Trust>& trust = row.trust[device.is_cuda() ? 1 + device.index() : 0];
-  if (trust == Trust::Unchecked && settings.appetite != Appetite::Everything &&
-      !is_capturing(device)) {
+  if (trust == Trust::Unchecked && !is_capturing(device)) {
     // Other threads leave their calls to torch meanwhile.
     if (Trust unchecked = Trust::Unchecked;
         !trust.compare_exchange_strong(unchecked, Trust::Differs))
@@ -76,7 +75,7 @@ inline bool is_trusted(Row& row, at::Device device) {
     const auto record = c10::make_scope_exit([&] { trust = found; });
     found = examine(row, device);
   }
-  return trust == Trust::Agrees || settings.appetite == Appetite::Everything;
+  return trust == Trust::Agrees;
 }
 
 }  // namespace add2::takeover

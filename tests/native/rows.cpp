@@ -11,6 +11,7 @@
 #include "add2/cuda/rowwise.h"
 #include "add2/device/long_rows.h"
 #include "add2/device/rowwise.h"
+#include "add2/functors/norms.h"
 
 using namespace add2;
 using namespace add2::cuda;
@@ -95,8 +96,8 @@ void check_rows() {
   auto arguments = read<RowwiseArguments<4>>(&launch.arguments);
   arguments.backwards = Length % 3 == 0;
   run_grid(launch.blocks, kShape.block_threads(), [&] {
-    rowwise<Program<Ordered, Reductions>, Width, kShape.threads, kShape.packs, kShape.sure,
-            kShape.block>(arguments, {});
+    rowwise<Program<Ordered, Reductions>, Width, kShape.threads, kShape.packs, kShape.sure>(
+        arguments, {});
   });
 
   for (int r = 0; r < rows; ++r) {
@@ -154,6 +155,19 @@ void check_group_moments(int length) {
   require(ours.mean == torchs.mean && ours.squares == torchs.squares, "group_norm", length);
 }
 
+// Parts of every size, and those that put the quotient next to a tie.
+void check_shares(int count) {
+  std::mt19937 bits;
+  for (int i = 0; i < count; ++i) {
+    const float any = std::exp2(std::uniform_real_distribution<float>(0, 13.3f)(bits));
+    const float sum = i % 2 ? any : std::rint(any);
+    const float part = bit_cast<float>(uint32_t(bits() % 0x3F800001 >> (i % 3 ? 0 : bits() % 30)));
+    const double tie = (double(part / sum) + std::nextafter(part / sum, 1.f)) / 2;
+    for (const float x : {part, float(tie * sum)})
+      require(Share()(x, sum) == x / sum, "a share", int(sum));
+  }
+}
+
 int main() {
   using LayerNorm = Order<Moments, 32, 4, 4>;
   check_rows<LayerNorm, 8>(), check_rows<LayerNorm, 96>(), check_rows<LayerNorm, 132>();
@@ -165,6 +179,6 @@ int main() {
   check_rows<Order<Sum, 16, 1, 1, 4>, 31, 1>(), check_rows<Order<Sum, 32, 1, 8, 8>, 1000>();
   check_rows<Order<Sum, 256, 1, 4, 4>, 1024>(), check_rows<Order<Sum, 32, 16, 4, 4>, 8192>();
   check_rows<LayerNorm, 64, 4, 0>(), check_rows<LayerNorm, 5000, 4, 0>();
-  check_softmax_statistics(20'001), check_group_moments(50'003);
+  check_shares(1'000'000), check_softmax_statistics(20'001), check_group_moments(50'003);
   printf("%d %d\n", compared, order_mattered);
 }

@@ -6,25 +6,19 @@
 
 namespace add2::cuda {
 
-constexpr int knob(const char* name, int usual) {
-  return __builtin_is_constant_evaluated() || !getenv(name) ? usual : atoi(getenv(name));
-}
-
 // `streams` is the number of inputs that come from memory, and not from the cache.
 constexpr RowShape row_shape(int64_t length, int width, int streams, bool reduces) {
-  const int wanted_packs = width == 1 ? knob("P1", 8) : streams > 1 ? knob("PM", 3) : knob("PS", 4);
+  const int wanted_packs = width == 1 ? 8 : streams > 1 ? 3 : 4;
   const int64_t count = length / width;
   const int threads =
-      clamped(1 << ceil_log2(ceil_div(count, wanted_packs)), knob("MT", 4), reduces ? 512 : 128);
+      clamped(1 << ceil_log2(ceil_div(count, wanted_packs)), 4, reduces ? 512 : kRowBlock);
   const int needed = ceil_div(count, threads);
   if (!reduces && needed > wanted_packs)
-    return {uint16_t(width), uint16_t(threads), uint16_t(wanted_packs), 0,
-            uint16_t(knob("BT", 128))};
+    return {uint16_t(width), uint16_t(threads), uint16_t(wanted_packs), 0};
   // 1, 2, 3, 4, 6, 8, 12 and so on, so that growing rows seldom need a new kernel.
   const int step = 1 << std::max(ceil_log2(needed) - 2, 0), packs = step * ceil_div(needed, step);
   const int sure = packs * threads == count ? packs : packs - step;
-  return {uint16_t(width), uint16_t(threads), uint16_t(packs), uint16_t(sure),
-          uint16_t(knob("BT", 128))};
+  return {uint16_t(width), uint16_t(threads), uint16_t(packs), uint16_t(sure)};
 }
 
 // The plan's first dimension is the row.

@@ -111,7 +111,7 @@ constexpr int kGroupWarps = 16;
 // is a block of its own. Its steps form one chain, which is kept short: loads run ahead, and each
 // quotient comes from a reciprocal that was taken beforehand.
 template <class T, int Vector>
-__global__ void __launch_bounds__(32)
+__global__ void __launch_bounds__(32, 16)
     group_moments(GroupMoments* parts, const char* groups, int32_t length) {
   constexpr int kRun = 32 / Vector, kRound = 32 * kGroupWarps * Vector;
   wait_for_kernel_before();

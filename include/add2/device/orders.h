@@ -3,7 +3,7 @@
 //
 // In each, Width x Height threads take the row's vectors in turn, and then pair off: thread i
 // absorbs thread i + n/2, then i + n/4, and so on, first along the width and then along the height.
-// That binds the additions and not the threads, so here one warp, or a part of one, plays them all.
+// That binds the additions and not the threads, so here whatever lanes a row has play them all.
 #pragma once
 
 #include "add2/arithmetic.h"
@@ -83,8 +83,11 @@ struct Moments {
 };
 
 template <class State>
+using Words = Array<float, sizeof(State) / 4>;
+
+template <class State>
 __device__ __forceinline__ State from_lane_above(State state, int distance) {
-  auto words = bit_cast<Array<float, sizeof(State) / 4>>(state);
+  auto words = bit_cast<Words<State>>(state);
   ADD2_UNROLL
   for (float& word : words.item) word = __shfl_down_sync(~0u, word, distance);
   return bit_cast<State>(words);
@@ -113,47 +116,57 @@ struct Order {
   using State = Kind;
   static constexpr int kVector = Vector;
 
-  // Of a row of Least to Most terms. The first of each `Lanes` lanes gets the result.
+  // So many lanes form a team for each step along the height that can have a term, in a row of
+  // Least to Most.
   template <int Lanes, int Least, int Most>
-  static __device__ __forceinline__ State of_row(const float* row, uint32_t length, float scale) {
-    // The lanes form a team for each step along the height that can have a term.
-    constexpr int kTeams = clamped(1 << ceil_log2(ceil_div(Most, Width * Vector)), 1, Height);
-    static_assert(kTeams <= Lanes);
-    constexpr int kTeam = clamped(Lanes / kTeams, 1, Width), kPlayed = Width / kTeam;
-    constexpr int kLastLane = ((kTeams - 1) * Width + kTeam - 1) * Vector;
-    const uint32_t own = (threadIdx.x / kTeam % kTeams * Width + threadIdx.x % kTeam) * Vector;
-    row += spaced(own);
+  struct Teams {
+    static constexpr int kCount = clamped(1 << ceil_log2(ceil_div(Most, Width* Vector)), 1, Height);
+    static_assert(kCount <= Lanes);
+    static constexpr int kSize = clamped(Lanes / kCount, 1, Width < 32 ? Width : 32);
 
-    State played[kPlayed];
-    ADD2_UNROLL
-    for (int i = 0; i < kPlayed; ++i) {
-      State accumulator[Accumulators];
+    // The first lane of each team gets its result.
+    static __device__ __forceinline__ State along_width(const float* row, uint32_t length,
+                                                        float scale, uint32_t lane) {
+      constexpr int kPlayed = Width / kSize,
+                    kLastLane = ((kCount - 1) * Width + kSize - 1) * Vector;
+      const uint32_t own = (lane / kSize % kCount * Width + lane % kSize) * Vector;
+      row += spaced(own);
+
+      State played[kPlayed];
       ADD2_UNROLL
-      for (int k = 0; k < ceil_div(Most, Width * Height * Vector); ++k) {
-        const int first = (k * Width * Height + i * kTeam) * Vector;
-        if (first >= Most || (first + kLastLane >= Least && first + own >= length)) continue;
-        const auto terms = *reinterpret_cast<const Terms<Vector>*>(row + spaced(first));
+      for (int i = 0; i < kPlayed; ++i) {
+        State accumulator[Accumulators];
         ADD2_UNROLL
-        for (int e = 0; e < Vector; ++e) {
-          const int before = k * Vector + e;
-          accumulator[before % Accumulators].push(terms.item[e], {1.f / (before + 1), scale});
+        for (int k = 0; k < ceil_div(Most, Width * Height * Vector); ++k) {
+          const int first = (k * Width * Height + i * kSize) * Vector;
+          if (first >= Most || (first + kLastLane >= Least && first + own >= length)) continue;
+          const auto terms = *reinterpret_cast<const Terms<Vector>*>(row + spaced(first));
+          ADD2_UNROLL
+          for (int e = 0; e < Vector; ++e) {
+            const int before = k * Vector + e;
+            accumulator[before % Accumulators].push(terms.item[e], {1.f / (before + 1), scale});
+          }
         }
+        played[i] = accumulator[0];
+        ADD2_UNROLL
+        for (int a = 1; a < Accumulators; ++a) played[i].absorb(accumulator[a]);
       }
-      played[i] = accumulator[0];
-      ADD2_UNROLL
-      for (int a = 1; a < Accumulators; ++a) played[i].absorb(accumulator[a]);
+      static_for<1, 1 + ceil_log2(kPlayed)>([&](auto level) {
+        constexpr int kHalf = kPlayed >> decltype(level)::value;
+        ADD2_UNROLL
+        for (int i = 0; i < kHalf; ++i) played[i].absorb(played[i + kHalf]);
+      });
+      return over_lanes(played[0], kSize);
     }
-    static_for<1, 1 + ceil_log2(kPlayed)>([&](auto level) {
-      constexpr int kHalf = kPlayed >> decltype(level)::value;
+
+    // Of the teams' results, which lie so many lanes apart.
+    static __device__ __forceinline__ State along_height(State state, int spacing) {
       ADD2_UNROLL
-      for (int i = 0; i < kHalf; ++i) played[i].absorb(played[i + kHalf]);
-    });
-    State state = over_lanes(played[0], kTeam);
-    ADD2_UNROLL
-    for (int distance = Height / 2; distance > 0; distance /= 2)
-      state.absorb(distance < kTeams ? from_lane_above(state, distance * kTeam) : State{});
-    return state;
-  }
+      for (int distance = Height / 2; distance > 0; distance /= 2)
+        state.absorb(distance < kCount ? from_lane_above(state, distance * spacing) : State{});
+      return state;
+    }
+  };
 };
 
 }  // namespace add2::cuda

@@ -8,6 +8,9 @@ namespace add2::cuda {
 // A row's terms must fit in 48 KB of shared memory.
 constexpr int kShortestRow = 8, kLongestRow = 10 << 10;
 
+// Rows that need fewer threads than this share a block.
+constexpr int kRowBlock = 128;
+
 // It is fixed when the kernel is compiled, which makes constants of most addresses, counts and
 // bounds. One shape serves a range of lengths.
 struct RowShape {
@@ -15,11 +18,10 @@ struct RowShape {
   uint16_t threads;  // For each row; a power of two.
   uint16_t packs;    // For each thread.
   uint16_t sure;     // So many of those lie inside any row that the shape is used for.
-  uint16_t block;
 
   ADD2_FN constexpr int least() const { return width * threads * sure; }
   ADD2_FN constexpr int most() const { return width * threads * packs; }
-  ADD2_FN constexpr int block_threads() const { return threads > block ? threads : block; }
+  ADD2_FN constexpr int block_threads() const { return threads > kRowBlock ? threads : kRowBlock; }
   ADD2_FN constexpr int block_rows() const { return block_threads() / threads; }
 };
 

@@ -1,7 +1,7 @@
 // The kernel that reduces along rows, with any pointwise work before, between and after.
 //
 // A row is read once, in packs, and stays in its threads' registers. For each reduction its terms
-// go to shared memory, where one warp at most adds them up in torch's order. So how a row is moved
+// go to shared memory, where they are added up in torch's order. So how a row is moved
 // owes nothing to that order.
 #pragma once
 
@@ -22,14 +22,16 @@ struct Slot {
 // those that are still to come are of no account, and one element of each input. It returns its
 // outputs, then a term and a scale for each reduction, and last its witness. Each pass keeps what
 // it needs of that, and the compiler drops the rest.
-template <class Program, int Width, int Threads, int Packs, int Sure, int Block>
+template <class Program, int Width, int Threads, int Packs, int Sure>
 class Rowwise {
-  static constexpr RowShape kShape{Width, Threads, Packs, Sure, Block};
+  static constexpr RowShape kShape{Width, Threads, Packs, Sure};
   static constexpr int kLeast = kShape.least(), kMost = clamped(kShape.most(), 0, kLongestRow);
   static constexpr int kRows = kShape.block_rows();
   static constexpr int kLanes = clamped(Threads, 1, 32), kWarps = Threads / kLanes;
   static constexpr int kOutputs = Program::kOutputs, kOperands = Program::kOperands;
 
+  template <int Phase>
+  using OrderOf = TypeAt<Phase, typename Program::Orders>;
   template <int K>
   using SlotAt = TypeAt<K, typename Program::Slots>;
   template <int K>
@@ -117,36 +119,53 @@ class Rowwise {
 
   template <int Phase>
   __device__ __forceinline__ void reduce() {
-    using State = typename TypeAt<Phase, typename Program::Orders>::State;
-    __shared__ uint64_t of_warp[kRows][kWarps];
-    const uint32_t warp = lane_ / 32;
-    if constexpr (State::kIsOrderFree) {
-      State state;
-      ADD2_UNROLL
-      for (int i = 0; i < Packs * Width; ++i) state.push(term<Phase>(i / Width, i % Width));
-      state = over_lanes(state, kLanes);
-      if constexpr (kWarps > 1) {
-        if (lane_ % 32 == 0) of_warp[place_][warp] = state.bits();
-        __syncthreads();
-        state.value = bit_cast<float>(uint32_t(of_warp[place_][lane_ % kWarps]));
-        state = over_lanes(state, kWarps);
-      }
-      reduced_[Phase] = __shfl_sync(~0u, state.bits(), 0, kLanes);
-    } else if constexpr (kWarps == 1) {
+    if constexpr (OrderOf<Phase>::State::kIsOrderFree) {
+      reduced_[Phase] = __shfl_sync(~0u, in_any_order<Phase>().bits(), 0, kLanes);
+    } else {
+      reduced_[Phase] = __shfl_sync(~0u, in_torchs_order<Phase>().bits(), 0, kLanes);
+    }
+  }
+
+  template <int Phase>
+  __device__ __forceinline__ auto in_any_order() const {
+    typename OrderOf<Phase>::State state;
+    ADD2_UNROLL
+    for (int i = 0; i < Packs * Width; ++i) state.push(term<Phase>(i / Width, i % Width));
+    state = over_lanes(state, kLanes);
+    if constexpr (kWarps > 1) state = over_lanes(gathered<Phase, kWarps, 32>(state, lane_), kWarps);
+    return state;
+  }
+
+  template <int Phase>
+  __device__ __forceinline__ auto in_torchs_order() const {
+    using Teams = typename OrderOf<Phase>::template Teams<Threads, kLeast, kMost>;
+    const float scale = output<kOutputs + 2 * Phase + 1>(evaluate(0, 0));
+    if constexpr (kWarps == 1) {
       __syncwarp();
       const float* const row = share_terms<Phase>();
       __syncwarp();
-      reduced_[Phase] = __shfl_sync(~0u, added_up<Phase>(row), 0, kLanes);
+      return Teams::along_height(Teams::along_width(row, arguments_.length, scale, lane_),
+                                 Teams::kSize);
     } else {
       const float* const row = share_terms<Phase>();
       __syncthreads();
-      if (warp == blockIdx.x % kWarps) {  // Always the first would keep one scheduler busy.
-        const uint64_t bits = added_up<Phase>(row);
-        if (lane_ % 32 == 0) of_warp[place_][0] = bits;
-      }
-      __syncthreads();
-      reduced_[Phase] = of_warp[place_][0];
+      // Where one warp does, always the first would keep one scheduler busy.
+      const uint32_t lane = (lane_ + 32 * blockIdx.x) % Threads;
+      typename OrderOf<Phase>::State state;
+      if (lane < 32 * ceil_div(Teams::kCount * Teams::kSize, 32))
+        state = Teams::along_width(row, arguments_.length, scale, lane);
+      return Teams::along_height(gathered<Phase, Teams::kCount, Teams::kSize>(state, lane), 1);
     }
+  }
+
+  // From the first lane of each of so many teams, to the first lanes of every warp.
+  template <int Phase, int Count, int Size, class State>
+  __device__ __forceinline__ State gathered(State state, uint32_t lane) const {
+    __shared__ Words<State> of_team[kRows][Count];
+    if (lane % Size == 0 && lane < Count * Size)
+      of_team[place_][lane / Size] = bit_cast<Words<State>>(state);
+    __syncthreads();
+    return bit_cast<State>(of_team[place_][lane_ % Count]);
   }
 
   template <int Phase>
@@ -163,7 +182,7 @@ class Rowwise {
   template <int Phase>
   __device__ __forceinline__ const float* share_terms() const {
     // The rows of one warp start in different banks.
-    constexpr int kRead = clamped(TypeAt<Phase, typename Program::Orders>::kVector, 1, 4);
+    constexpr int kRead = clamped(OrderOf<Phase>::kVector, 1, 4);
     float* const row = room() + place_ * Threads * kRead % 32;
     ADD2_UNROLL
     for (int p = 0; p < Packs; ++p) {
@@ -175,14 +194,6 @@ class Rowwise {
             terms;
     }
     return row;
-  }
-
-  template <int Phase>
-  __device__ __forceinline__ uint64_t added_up(const float* row) const {
-    const float scale = output<kOutputs + 2 * Phase + 1>(evaluate(0, 0));
-    return TypeAt<Phase, typename Program::Orders>::template of_row<kLanes, kLeast, kMost>(
-               row, arguments_.length, scale)
-        .bits();
   }
 
   const Arguments& arguments_;

@@ -69,12 +69,21 @@ struct Difference : Functor<2> {
   ADD2_FN float operator()(float a, float b) const { return rounded_sum(a, -b); }
 };
 
-// A part is at most 1, and a row's sum at least 1. The reciprocal is taken once for all of a
-// thread's elements.
+// part / sum, correctly rounded, for a part of at most 1 and a sum from 1 to 2^14. A GPU's division
+// would branch for each element. Here the reciprocal is taken once for all of a thread's, and the
+// remainder is scaled up so that it cannot underflow.
 struct Share : Functor<2> {
   ADD2_FN float operator()(float part, float sum) const {
-    const bool is_tiny = bit_cast<uint32_t>(part) - 1 < bit_cast<uint32_t>(+kLeastEasyDividend);
-    return is_tiny ? part / sum : easy_quotient(part, sum, easy_reciprocal(sum));
+    constexpr float kUp = 0x1p64f, kDown = 0x1p-64f;
+    const float inverse = easy_reciprocal(sum);
+    const float rest = rounded_product(std::fma(-sum, inverse, 1.f), inverse);
+    const float estimate =
+        rounded_product(std::fma(part, inverse * kUp, rounded_product(part, rest * kUp)), kDown);
+    const float remainder = std::fma(-estimate, sum * kUp, part * kUp);
+    // Only a whole sum can put a quotient halfway between two subnormals. The estimate is then
+    // right, and so the correction must fall just short.
+    const float step = inverse * (sum == std::rint(sum) ? kDown * (1 - 0x1p-20f) : kDown);
+    return std::fma(remainder, step, estimate);
   }
 
   // In attention, a row that is masked throughout gives zeros.
