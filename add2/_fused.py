@@ -148,7 +148,7 @@ def _fuse_module(module: Model) -> Model:
 
 
 @overload
-def fuse(function: Model) -> Model: ...
+def fuse(function: Model) -> Model: ...  # type: ignore[overload-overlap]
 @overload
 def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
 def fuse(function: Any) -> Any:

@@ -33,7 +33,7 @@ def _fuse_every_module() -> None:
     def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return (call if is_dynamo_compiling() else fused)(self, *args, **kwargs)
 
-    nn.Module._call_impl = _call_impl  # type: ignore[method-assign]
+    nn.Module._call_impl = _call_impl  # type: ignore[method-assign, assignment]
 
 
 def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
@@ -70,7 +70,7 @@ def run(words: list[str]) -> None:
         parser.error(str(error))
 
     package = Path(__file__).resolve().parent
-    request = {
+    request: dict[str, Any] = {
         "options": {"exclude": excluded, "verify": options.verify, "fuse": options.fuse},
         "package": str(package),
         "path": os.environ.get("PYTHONPATH"),

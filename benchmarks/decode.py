@@ -100,7 +100,7 @@ def main() -> None:
     if options.device != "cuda":
         raise SystemExit("this benchmark needs a GPU")
     cases = [CASES[i] for i in options.cases]
-    jobs = [Job(*case, backend) for case in cases for backend in BACKENDS.values()]
+    jobs = [Job(name, batch, backend) for name, batch in cases for backend in BACKENDS.values()]
     measured = dict(zip(jobs, side_by_side(jobs, options.together), strict=True))
     results = Results.start("cuda")
     for name, batch in cases:

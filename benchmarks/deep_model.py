@@ -6,7 +6,7 @@ The model is a whole Qwen3-0.6B, of 28 layers.
 import copy
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -74,7 +74,8 @@ class Bench:
     def new_lengths(self) -> Row:
         """Each length is new once, and then seen. cuDNN's attention plans a new one too."""
         lengths = iter(range(1001, 2000))
-        fresh, seen = [], []
+        fresh: list[float] = []
+        seen: list[float] = []
         for _ in range(12):
             ids = self.ids(8, next(lengths))
             self.eager(ids, use_cache=False, logits_to_keep=1)
@@ -126,7 +127,7 @@ def two_layouts(device: str) -> Row:
 
     a, b = (torch.randn(x, device=device).bfloat16() for x in ((32, 768, 1500), (1500, 768)))
     with add2.enabled(device):
-        forms = {"add2": add2.fuse(function), "enable": function}
+        forms: dict[str, Any] = {"add2": add2.fuse(function), "enable": function}
         times = race({name: device_clock(partial(f, a, b), 3) for name, f in forms.items()}, 9)
     return Row("two layouts", "a sum and its contiguous copy", times, goal=Goal(0.99, "enable"))
 
@@ -158,7 +159,7 @@ def main() -> None:
         Row("first call", case, {"add2": time}, goal=Goal(2, "seconds"))
         for case, time in first_use(script, "cuda").items()
     ]
-    makers = {
+    makers: dict[str, Callable[[], Row]] = {
         "inference": partial(bench.memory, trains=False),
         "training": partial(bench.memory, trains=True),
         "lengths": bench.new_lengths,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._logging._internal import getArtifactLogger
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -16,7 +17,7 @@ from .capture import ALIGNMENT, Capture
 MAX_GRAPHS = 64  # In a process. The one that was used longest ago gives way.
 _MAX_SEEN = 1024
 
-_hints = torch._logging.getArtifactLogger("torch._dynamo.backends.add2", "perf_hints")
+_hints = getArtifactLogger("torch._dynamo.backends.add2", "perf_hints")
 _lock = threading.RLock()  # Graphs share their memory, so a replay and its copies are one step.
 _captures: OrderedDict[Hashable, Capture] = OrderedDict()
 

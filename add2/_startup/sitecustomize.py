@@ -51,7 +51,7 @@ class _AfterImport:
         return spec
 
 
-sys.meta_path.insert(0, _AfterImport())  # type: ignore[arg-type]
+sys.meta_path.insert(0, _AfterImport())
 
 # The file of this name that ours has hidden, if there is one.
 if (_hidden := importlib.machinery.PathFinder.find_spec(__name__)) and _hidden.loader:
