@@ -198,6 +198,9 @@ def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
             calls = [draw_call(rng, device) for _ in range(min(50, cases - start))]
             expected = [outcome(*call) for call in calls]
             add2.enable(device)
+            for call in calls:
+                if call[0].endswith(("norm", "softmax")):
+                    outcome(*call)  # torch runs it while the kernel is compiled.
             actual = [outcome(*call) for call in calls]
             add2.disable(device)
             for call, got, wanted in zip(calls, actual, expected, strict=True):

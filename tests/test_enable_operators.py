@@ -39,7 +39,7 @@ CALLS = {
     "masked_fill": lambda x, y: (x.masked_fill(y[0] > 0, -1e4), x.clone().masked_fill_(y > 0, 0.3)),
     "cat": lambda x, y: (torch.cat([x, y], 1), torch.cat([x, y[:, 3:], x], 1)),
     "stack": lambda x, y: (torch.stack([x[:, 1::2], y[:, ::2]], -1), torch.stack([x, y, x], 1)),
-    "pad": lambda x, y: F.pad(y, (1, 2, 3, 0), value=0.3),
+    "pad": lambda x, y: F.pad(x, (1, 2, 3, 0), value=0.3),
     "roll": lambda x, y: x.roll((3, -5), (0, 1)),
     "upsample_nearest": lambda x, y: F.interpolate(x.view(2, 8, -1, 256), scale_factor=2),
     "silu": lambda x, y: (F.silu(y), aten.silu_backward(x, y)),
@@ -74,6 +74,9 @@ def test_row(name, dtype, device):
     x, y = (support.random((rows, n * columns), dtype, device, on_gpu)[:, :columns] for n in (1, 2))
     expected = CALLS[name](x, y)
     with taking(device, Appetite.GAINS if on_gpu else Appetite.EVERYTHING):
+        if name in REDUCING:
+            CALLS[name](x, y)  # torch runs it while the kernel is compiled.
+            add2.stats(reset=True)
         actual = CALLS[name](x, y)
     assert add2.stats()[name].taken > 0 and (add2.stats()[name].left == 0 or name == "copy")
     for got, wanted in zip(*map(torch.utils._pytree.tree_leaves, (actual, expected)), strict=True):
