@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import add2
 from fuzz_fuse import fuzz_fuse
-from support import assert_same, kernels_run, operators_run, random, same_bits
+from support import as_eager, assert_same, kernels_run, operators_run, random, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -63,11 +63,14 @@ def assert_as_eager(function, inputs):
         assert_same(*(x.detach() for x in pair))
 
 
-@pytest.mark.parametrize(
-    ("function", "kernels"), [(rope, 1), (rope_in_pairs, 1), (modulate, 1), (norm, 2)]
-)
-def test_the_usual_chains(function, kernels, device):
-    fused, inputs = add2.fuse(function), operands(device)
+def kernels_of(function, device):
+    """On the CPU a mean is torch's, with a kernel on either side."""
+    return 2 if function is norm and device == "cpu" else 1
+
+
+@pytest.mark.parametrize("function", [rope, rope_in_pairs, modulate, norm])
+def test_the_usual_chains(function, device):
+    fused, inputs, kernels = add2.fuse(function), operands(device), kernels_of(function, device)
     assert_same(fused(*inputs), function(*inputs))
     assert kernels_run(lambda: fused(*inputs)) == kernels
     assert f"{kernels} kernel" in fused.explain(*inputs)
@@ -81,7 +84,7 @@ def test_inference_mode_fuses_as_much_and_teaches_nothing_wrong(grad, device):
         result = add2.fuse(norm)(*inputs)
         assert_same(result, norm(*inputs))
         assert result.is_inference() and not result.requires_grad
-        assert kernels_run(lambda: add2.fuse(norm)(*inputs)) == 2
+        assert kernels_run(lambda: add2.fuse(norm)(*inputs)) == kernels_of(norm, device)
         assert "torch: float" not in add2.fuse(norm).explain(*inputs)
     assert_as_eager(norm, inputs)
 
@@ -90,6 +93,26 @@ def test_the_backward_pass_is_fused_too(device):
     q, cos, sin = operands(device)
     result = add2.fuse(rope)(q.requires_grad_(), cos, sin)
     assert kernels_run(lambda: torch.autograd.grad(result, q, q.detach(), retain_graph=True)) == 1
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(64, "1 kernel."), (1 << 15, "2 kernels")])
+def test_a_large_write_and_its_transposed_copy_have_a_kernel_each(rows, kernels, device):
+    def function(x, bias):
+        return x.add_(bias).contiguous()
+
+    x, bias = random((48, rows), device=device).T, random((48,), device=device)
+    as_eager(lambda fuse: (fuse(function)(own := x.clone(), bias), own))
+    assert kernels_run(lambda: add2.fuse(function)(x, bias)) == 1
+    assert kernels in add2.fuse(function).explain(x, bias)
+
+
+def test_a_write_that_is_broadcast_keeps_nothing_from_fusing(device):
+    def function(x, mask):
+        return x + x * mask.div_(0.5)
+
+    x, mask = random((8, 64), device=device), random((8, 1), device=device)
+    as_eager(lambda fuse: (fuse(function)(x, own := mask.clone()), own))
+    assert "kernel 1: mul, add" in add2.fuse(function).explain(x, mask)
 
 
 def test_sixteen_tensors_and_several_dtypes(device):
@@ -426,8 +449,8 @@ def test_it_passes_for_the_function():
 
 def test_explain(device):
     x, weight, _ = operands(device)
-    text = add2.fuse(norm).explain(x, weight, None)
-    assert "kernel 2: _to_copy, pow" in text and "torch: mean, since it is not pointwise" in text
+    text = add2.fuse(lambda: (x.float().pow(2).cumsum(-1) + 1) * weight - 1).explain()
+    assert "kernel 2: _to_copy, pow" in text and "torch: cumsum, since it is not pointwise" in text
     before = x.clone()
     assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(
         lambda x: x.mul_(2).add_(1)

@@ -114,7 +114,7 @@ def test_an_interrupt_arrives_and_loses_nothing(under_a_function, device, monkey
 def test_running_out_of_memory_loses_no_earlier_write(device):
     def function():
         w.add_(a).add_(a)
-        kept.append(w[0] * vast + 1)
+        kept.append(w[0].expand_as(vast) * vast + 1)
 
     (a,), w, kept = vectors(device, 1), torch.zeros(64, device=device), []
     vast = torch.ones(1, device=device).expand(1 << 50)
@@ -123,6 +123,18 @@ def test_running_out_of_memory_loses_no_earlier_write(device):
     assert_same(w, a + a)
     with pytest.raises(RuntimeError, match="cannot compute"):
         kept[0][0].item()
+
+
+def test_running_out_of_memory_fails_no_later_call(device):
+    (a,), kept = vectors(device, 1), []
+    vast = torch.ones(1, device=device).expand(1 << 50)
+    with pytest.raises(RuntimeError, match="memory"):
+        add2.fuse(lambda: kept.extend([vast * 2 + 1, a * 2 + 1, a * 3 + 1]))()
+    assert_same(add2.fuse(lambda: a * a + 1)(), a * a + 1)
+    assert_same(kept[1], a * 2 + 1)
+    a.zero_()
+    with pytest.raises(RuntimeError, match="cannot compute"):
+        kept[2][0].item()
 
 
 def thirds_in_float64(x):

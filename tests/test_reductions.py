@@ -232,6 +232,16 @@ def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):
             assert "addcmul" in names or torch.__version__ >= "2.12"  # cuDNN may take bf16.
 
 
+def test_saved_statistics_cost_no_pass(device):
+    def function(x, w):
+        return F.layer_norm(x, w.shape, w) @ w
+
+    inputs = [torch.randn(x, device=device, requires_grad=True) for x in ((40, 96), 96)]
+    with recording_everything():
+        assert_as_eager(function, inputs)
+        assert "native_layer_norm (2 in, 3 out" in add2.fuse(function).explain(*inputs)
+
+
 def test_a_small_permuted_bias_and_a_write_that_nobody_sees_cost_no_pass(device):
     def function(q, bias):
         return (q @ q.mT).add_(bias.permute(2, 0, 1)).softmax(-1)

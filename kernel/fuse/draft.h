@@ -25,6 +25,16 @@ struct Piece {
     return changed;
   }
 
+  bool overwrites() const {
+    return std::any_of(stores.begin(), stores.end(), [](auto& x) { return !x.to.node->step; });
+  }
+
+  // A large kernel writes well in one layout only.
+  bool can_join(const Piece& other) const {
+    return sizes == other.sizes && (c10::multiply_integers(sizes) <= cuda::tuning::kTiledAbove ||
+                                    !stores[0].to.is_transpose_of(other.stores[0].to));
+  }
+
   Piece unflattened(int64_t dim, int64_t inner) const {
     at::DimVector split = sizes;
     split[dim] /= inner;
@@ -416,16 +426,19 @@ struct Drafts {
     constexpr size_t kMaxKernels = 32;
     const auto add = [&](Piece piece) {
       for (Piece& other : pending) {
-        if (other.sizes == piece.sizes) return other.stores.append(piece.stores);
+        if (other.can_join(piece)) return other.stores.append(piece.stores);
       }
       pending.push_back(std::move(piece));
     };
     all.reserve(2);
     for (Piece& piece : std::exchange(pending, {})) add(std::move(piece));
-    // Results that are one for each row come first, and then join the rows' own piece.
-    std::stable_sort(pending.begin(), pending.end(), [](const Piece& a, const Piece& b) {
-      return c10::multiply_integers(a.sizes) < c10::multiply_integers(b.sizes);
-    });
+    // Results that are one for each row come first, and then join the rows' own piece. Of equals,
+    // a write comes after those that read what it replaces.
+    const auto turn = [](const Piece& x) {
+      return std::pair(c10::multiply_integers(x.sizes), x.overwrites());
+    };
+    std::stable_sort(pending.begin(), pending.end(),
+                     [&](const Piece& a, const Piece& b) { return turn(a) < turn(b); });
     while (!pending.empty() && !needed) {
       const Piece piece = std::move(pending.front());
       pending.erase(pending.begin());

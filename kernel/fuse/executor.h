@@ -94,7 +94,7 @@ class Executor {
     return families;
   }
 
-  // A kernel writes well in one layout only. A later one loads what an earlier one has stored.
+  // A later group loads what an earlier one has stored.
   static std::vector<Nodes> by_layout(const Nodes& family) {
     std::vector<Nodes> groups;
     for (const NodePointer& root : family) {
@@ -157,8 +157,10 @@ class Executor {
   static bool is_for_torch(const Step& step) {
     bool is_dense = std::holds_alternative<Pointwise>(step.formula);
     if (step.invocation->is_rowwise) {
-      const bool is_large =
-          step.result.numel() > cuda::tuning::kCompiledAbove || !takeover::minds_speed();
+      const bool is_large = !takeover::minds_speed() ||
+                            std::any_of(step.operands.begin(), step.operands.end(), [](auto& x) {
+                              return x.layout.numel() > cuda::tuning::kCompiledAbove;
+                            });
       return !step.pending_argument() && !(step.invocation->gains_alone && is_large);
     }
     for (const Operand& operand : step.operands) {

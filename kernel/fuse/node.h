@@ -90,6 +90,7 @@ struct Invocation {
   bool is_as_in_float =
       false;  // On 16-bit floats it computes what it would on floats, and then rounds.
   bool gains_alone = false;  // Even with nothing before or after, our kernel is the faster.
+  std::vector<std::weak_ptr<Node>> statistics = {};  // Its results that autograd may save.
 };
 
 inline std::string name_of(const c10::OperatorHandle& op) {

@@ -19,7 +19,7 @@ struct Promise {
   std::atomic<bool> is_kept{false};
   NodePointer node;  // These two, until it is kept.
   c10::Storage storage;
-  bool is_saved = false;  // It has outlived its call, for autograd.
+  bool is_saved = false;  // It has outlived its call, for autograd or by a failure.
 
   std::mutex mutex;  // Guards the next. A tensor may die on any thread.
   c10::SmallVector<const PromisedTensor*, 2> tensors;

@@ -46,6 +46,8 @@ class Reading {
     return (this->*reader_.read)() ? std::move(step_) : nullptr;
   }
 
+  bool raises() const { return raises_; }
+
   c10::SmallVector<std::pair<int, const Tensor*>, 4> operands;  // With the number of its argument.
   const Tensor* target = nullptr;
 

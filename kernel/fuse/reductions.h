@@ -83,7 +83,9 @@ class Reductions {
 
   // A copy, so that the norm itself never loads it: torch could not be asked to check that.
   Operand statistic(const Operand& hidden, int output) {
-    return apply(nullptr, {hidden}, Shape::PerRow, at::kFloat, output);
+    const Operand copy = apply(nullptr, {hidden}, Shape::PerRow, at::kFloat, output);
+    invocation_->statistics.push_back(copy.node);
+    return copy;
   }
 
   // The weights' gradients are sums down the columns, which torch is left to make.

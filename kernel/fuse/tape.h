@@ -32,6 +32,7 @@ class Tape {
   // Returns what the call returns; or nothing if it must be made at once after all.
   Tensor record(const Reading& call, std::unique_ptr<Step> step) {
     prepare(call.operands, step->stream);
+    if (!writes_.empty() && !call.raises() && broadcasts_write(call.operands, *step)) run({});
     if (call.target && !prepare_target(*call.target, *step)) return {};
     for (const auto& [argument, tensor] : call.operands)
       step->operands.push_back(read(*tensor, argument));
@@ -195,6 +196,16 @@ class Tape {
   }
 
   // ---- Recording
+
+  // As stochastic depth does with its mask. The two could not share a kernel, and no step that
+  // follows a write can be stored apart from it.
+  bool broadcasts_write(const Tensors& operands, const Step& step) {
+    return std::any_of(operands.begin(), operands.end(), [&](const auto& operand) {
+      if (operand.second->numel() >= step.result.numel()) return false;
+      const NodePointer node = read(*operand.second, operand.first).node;
+      return node->step && node->step->follows_write;
+    });
+  }
 
   // False if the write cannot wait.
   bool prepare_target(const Tensor& target, const Step& step) {
@@ -361,6 +372,11 @@ class Tape {
   void keep_where(const Predicate& is_due) {
     Nodes roots;
     const auto others_remain = c10::make_scope_exit([&] {
+      // After a failure they wait to be asked for, or they would fail the next call too.
+      for (const NodePointer& root : roots) {
+        if (const auto promise = root->promise.lock(); promise && root->step)
+          promise->is_saved = has_saved_ = true;
+      }
       const auto is_over = [](const auto& weak) {
         const auto promise = weak.lock();
         return !promise || promise->is_kept || promise->is_saved || failure_of(*promise);
@@ -376,7 +392,7 @@ class Tape {
         has_saved_ |= promise->is_saved;
       }
     }
-    run(std::move(roots));
+    run(roots);
   }
 
   // ---- Storing a result, or computing it again
@@ -426,9 +442,18 @@ class Tape {
   }
 
   void add_worth_storing(Nodes& roots) {
+    const auto is_awaited = [&](const NodePointer& node) {
+      return node && node->step && !node->promise.expired() &&
+             !std::count(roots.begin(), roots.end(), node);
+    };
     for (const NodePointer& node : steps_behind(roots)) {
-      if (node->promise.expired() || std::count(roots.begin(), roots.end(), node)) continue;
-      if (fate_of(node, roots, /*is_at_hand=*/true) == Fate::Store) roots.push_back(node);
+      if (is_awaited(node) && fate_of(node, roots, /*is_at_hand=*/true) == Fate::Store)
+        roots.push_back(node);
+      // A norm's statistics cost nothing now, and a pass of their own later.
+      for (const auto& weak : node->step->invocation->statistics) {
+        if (const NodePointer statistic = weak.lock(); is_awaited(statistic))
+          roots.push_back(statistic);
+      }
     }
   }
 

@@ -24,6 +24,17 @@ struct Access {
   }
 
   Layout over(const at::DimVector& sizes) const { return {dtype, sizes, strides, offset}; }
+
+  // Each runs fastest along a dimension in which the other takes long steps.
+  bool is_transpose_of(const Access& other) const {
+    const size_t own = fastest_dim(), others = other.fastest_dim();
+    return own != others && strides[others] && other.strides[own];
+  }
+
+  size_t fastest_dim() const {
+    const auto is_faster = [](int64_t a, int64_t b) { return a && (!b || a < b); };
+    return std::min_element(strides.begin(), strides.end(), is_faster) - strides.begin();
+  }
 };
 
 // What keeps a step from being inlined, and what would help.
