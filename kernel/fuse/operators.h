@@ -72,6 +72,12 @@ inline bool div(Choice& call) {
   return true;
 }
 
+// torch refuses to divide two integers here.
+inline bool addcdiv(Choice& call) {
+  return call.arguments[1].toTensor().is_floating_point() ||
+         call.arguments[2].toTensor().is_floating_point();
+}
+
 inline bool pow(Choice& call) {
   Pointwise& formula = call.formula;
   if (call.arguments[1].isTensor()) {
@@ -166,7 +172,7 @@ inline const Row kRows[] = {
     {"trunc", "Trunc", 1, kExactOnCpus},
     {"round", "Round", 1, kExactOnCpus},
     {"addcmul", "Addcmul", 3, kPromotes},
-    {"addcdiv", "Addcdiv", 3, kPromotes},
+    {"addcdiv", "Addcdiv", 3, kPromotes, choices::addcdiv},
     {"lerp", "Lerp", 2, 0, choices::lerp},
 
     {"eq", "Equal", 2, kComparison},

@@ -110,8 +110,9 @@ class Reading {
       TORCH_CHECK(!raises_ || c10::canCast(formula.gives, target->scalar_type()), "result type ",
                   formula.gives, " can't be cast to the desired output type ",
                   target->scalar_type());
-      const bool may_cast = row.traits & kKeepsPrecision && c10::isFloatingType(common) &&
-                            target->is_floating_point();
+      // Not every out= overload casts.
+      const bool may_cast = reader_.target == 0 && row.traits & kKeepsPrecision &&
+                            c10::isFloatingType(common) && target->is_floating_point();
       return (!is_cast || may_cast) && write(std::move(formula), shape);
     }
     const at::ScalarType gives = formula.gives;
