@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,6 +72,13 @@ class Bench:
         return Row("8 x 1024 tokens", case, times, note="{:,} MB against {:,}".format(*peaks))
 
     @torch.no_grad()
+    def through_dynamo(self) -> Row:
+        forms = {"backend": torch.compile(self.eager, backend="add2"), "fuse": self.fused}
+        ids, options = self.ids(8, 1024), {"use_cache": False, "logits_to_keep": 1}
+        works: dict[str, Work] = {name: partial(x, ids, **options) for name, x in forms.items()}
+        return Row("no replay", "8 x 1024 tokens", self.race(works, 1, 3), goal=Goal(1, "fuse"))
+
+    @torch.no_grad()
     def new_lengths(self) -> Row:
         """Each length is new once, and then seen. cuDNN's attention plans a new one too."""
         lengths = iter(range(1001, 2000))
@@ -120,6 +128,13 @@ class Bench:
         )
 
 
+def first_call() -> Row:
+    script = FIRST_CALL.format(folder=str(Path(__file__).parent))
+    empty, filled = first_use(script, "cuda").values()
+    note, goal = f"{filled / 1e6:.1f} s from a filled one", Goal(2, "seconds")
+    return Row("first call", "from an empty cache", {"add2": empty}, goal=goal, note=note)
+
+
 def two_layouts(device: str) -> Row:
     def function(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         total = a.mT + b
@@ -154,11 +169,6 @@ def main() -> None:
     if options.device != "cuda":
         raise SystemExit("this benchmark needs a GPU")
     results, bench = Results.start("cuda"), Bench("cuda")
-    script = FIRST_CALL.format(folder=__file__.rpartition("/")[0] or ".")
-    results.rows += [
-        Row("first call", case, {"add2": time}, goal=Goal(2, "seconds"))
-        for case, time in first_use(script, "cuda").items()
-    ]
     makers: dict[str, Callable[[], Row]] = {
         "inference": partial(bench.memory, trains=False),
         "training": partial(bench.memory, trains=True),
@@ -167,6 +177,8 @@ def main() -> None:
         "batch 1": bench.short_forward,
         "layouts": partial(two_layouts, "cuda"),
         "a loop": partial(long_loop, "cuda"),
+        "first call": first_call,
+        "back end": bench.through_dynamo,
     }
     for make in with_progress(list(makers.values()), makers):
         results.rows.append(make())
