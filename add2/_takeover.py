@@ -90,7 +90,7 @@ def _switch(kind: str, setting: _Setting | None) -> None:
 def enable(
     device: str | torch.device = "cuda", *, exclude: Iterable[str] = (), verify: bool = False
 ) -> None:
-    """Makes torch's pointwise and copy operators on that kind of device run add2's kernels.
+    """Runs torch's pointwise operators, copies and norms on that device with add2's kernels.
 
     No bit changes. `exclude` names operators to leave to torch, as `stats()` calls them. With
     `verify`, each call that add2 takes runs in torch too, and raises if a bit differs.

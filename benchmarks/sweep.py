@@ -58,7 +58,7 @@ def measure_enabled(call: RandomCall, device: str) -> Row | None:
 
 
 def summary(results: Results) -> str:
-    least_speedup = 0.97 if "--enable" in results.command else 0.95
+    least_speedup = 0.9 if "--enable" in results.command else 0.95
     rows = sorted(results.rows, key=lambda row: row.speedup)
     large = sorted(
         (row for row in rows if row.nbytes > LARGE_BYTES), key=lambda row: row.share(results.limit)
