@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -288,13 +288,22 @@ def test_without_a_compiler_the_function_simply_runs(tmp_path):
     assert said == "tensor([6., 6.]) tensor([2., 2.])\n"
 
 
-def test_a_wrong_call_is_torchs_own_error(device):
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda x: x.bool() - x,
+        lambda x: x.long().add_(x),
+        lambda x: x.half().clamp(0, 1e9),
+        lambda x: x.addcdiv(x.int(), x.int()),
+        lambda x: torch.rsqrt(x, out=x.int()),
+    ],
+)
+def test_a_wrong_call_is_torchs_own_error_at_its_own_line(wrong, device):
+    def outcome(x):
+        try:
+            return wrong(x).tolist()
+        except RuntimeError as error:
+            return str(error)
+
     x = torch.ones(3, device=device)
-    for wrong in (lambda: x.bool() - x, lambda: x.long().add_(x), lambda: x.half().clamp(0, 1e9)):
-        messages = []
-        for function in (add2.fuse(wrong), wrong):
-            with suppress(RuntimeError), pytest.raises(Exception) as error:
-                function()
-                raise ValueError("none")
-            messages.append(str(error.value))
-        assert messages[0] == messages[1]
+    assert add2.fuse(outcome)(x) == outcome(x)
