@@ -97,7 +97,7 @@ def main() -> None:
     results.rows += [named[name].run(setting) for name in with_progress(chosen, chosen)]
     results.finish(options.json)
     if options.plot:
-        plot(results, options.plot)
+        plot({"add2 against eager torch": results}, options.plot)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,12 @@ add2.fuse(model)(ids)
 """
 
 
+def _pair(case: str, times: dict[str, float], goal: float | None = None) -> Row:
+    """Of two ways through add2, of which the first should be no slower."""
+    named = dict(zip(("this", "that"), times.values(), strict=True))
+    return Row("against add2 itself", case, named, goal=Goal(goal, "that") if goal else None)
+
+
 class Bench:
     def __init__(self, device: str) -> None:
         self.device, self.eager = device, whole_language_model("Qwen3-0.6B", device)
@@ -69,14 +75,15 @@ class Bench:
             switched(x == "add2", self.device, partial(peak_megabytes, works[x])) for x in works
         )
         case = "a training step" if trains else "a forward pass"
-        return Row("8 x 1024 tokens", case, times, note="{:,} MB against {:,}".format(*peaks))
+        note = "{:,} MB against {:,}".format(*peaks)
+        return Row("against eager", f"{case} of 8 x 1024 tokens", times, note=note)
 
     @torch.no_grad()
     def through_dynamo(self) -> Row:
         forms = {"backend": torch.compile(self.eager, backend="add2"), "fuse": self.fused}
         ids, options = self.ids(8, 1024), {"use_cache": False, "logits_to_keep": 1}
         works: dict[str, Work] = {name: partial(x, ids, **options) for name, x in forms.items()}
-        return Row("no replay", "8 x 1024 tokens", self.race(works, 1, 3), goal=Goal(1, "fuse"))
+        return _pair("the back end without replay, against fuse", self.race(works, 1, 3), 1)
 
     @torch.no_grad()
     def new_lengths(self) -> Row:
@@ -95,7 +102,7 @@ class Bench:
                     torch.accelerator.synchronize()
                 times.append((time.perf_counter() - start) * 1e6)
         means = {"new": sum(fresh) / len(fresh), "seen": sum(seen) / len(seen)}
-        return Row("lengths", "batches of 8 x 1001 to 1012", means, goal=Goal(0.85, "seen"))
+        return _pair("new lengths, against seen ones", means, 0.85)
 
     def growing_cache(self) -> Row:
         tokens = 8
@@ -111,7 +118,7 @@ class Bench:
         }
         times = {name: x / tokens for name, x in self.race(works, 1, 3).items()}
         return Row(
-            "batch 1", "a token of generate, at new lengths", times, goal=Goal(0.95, "torch")
+            "against eager", "a token of generate, at new lengths", times, goal=Goal(0.95, "torch")
         )
 
     @torch.no_grad()
@@ -124,7 +131,10 @@ class Bench:
             "torch": partial(self.eager, ids),
         }
         return Row(
-            "batch 1", "a forward pass of 16 tokens", self.race(works, 2, 7), goal=Goal(1, "torch")
+            "against eager",
+            "a forward pass of 16 tokens",
+            self.race(works, 2, 7),
+            goal=Goal(1, "torch"),
         )
 
 
@@ -144,7 +154,7 @@ def two_layouts(device: str) -> Row:
     with add2.enabled(device):
         forms: dict[str, Any] = {"add2": add2.fuse(function), "enable": function}
         times = race({name: device_clock(partial(f, a, b), 3) for name, f in forms.items()}, 9)
-    return Row("two layouts", "a sum and its contiguous copy", times, goal=Goal(0.99, "enable"))
+    return _pair("a sum and its contiguous copy, against enable() alone", times, 0.99)
 
 
 def long_loop(device: str) -> Row:
@@ -161,7 +171,7 @@ def long_loop(device: str) -> Row:
 
     per_step(10)
     times = {"of 30,000": per_step(30_000), "of 1,000": per_step(1000)}
-    return Row("a loop with gradients", "a step", times)
+    return _pair("a step in a loop of 30,000 with gradients, against one of 1,000", times)
 
 
 def main() -> None:

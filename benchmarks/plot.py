@@ -1,7 +1,8 @@
-"""A bar chart of add2, eager torch and, where it was timed, torch.compile."""
+"""Bar charts of add2, eager torch and, where it was timed, torch.compile."""
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import Results, Row
@@ -12,21 +13,22 @@ COLOURS = {"add2": "#1f6feb", "torch.compile": "#e8a33d", "eager torch": "#b8bfc
 def speedups(row: Row) -> dict[str, float]:
     """Over eager torch."""
     found = {"add2": row.speedup, "eager torch": 1}
-    if "compile" in row.microseconds:
-        found["torch.compile"] = row.speedup * row.ours / row.microseconds["compile"]
+    if row.over_compile:
+        found["torch.compile"] = row.speedup / row.over_compile
     return found
 
 
-def plot(results: Results, path: Path, rows: list[Row] | None = None) -> None:
+def rows_to_draw(results: Results) -> list[Row]:
+    return [row for row in results.rows if row.nbytes] or results.rows
+
+
+def draw(axes: Axes, results: Results) -> None:
     """Shares of the limit; if no row moves enough bytes to have one, speed relative to torch."""
-    rows = rows or [row for row in results.rows if row.nbytes] or results.rows
+    rows = rows_to_draw(results)
     by_limit = all(row.nbytes for row in rows)
     eager = [row.share(results.limit) / row.speedup if by_limit else 1 for row in rows]
     names = [name for name in COLOURS if any(name in speedups(row) for row in rows)]
     height = 0.8 / len(names)
-
-    figure = Figure(figsize=(8, 1.3 + 0.17 * len(names) * len(rows)), layout="constrained")
-    axes = figure.subplots()
     for place, name in enumerate(names):
         timed = {i: speedups(row)[name] for i, row in enumerate(rows) if name in speedups(row)}
         positions = [i - 0.4 + (place + 0.5) * height for i in timed]
@@ -37,12 +39,25 @@ def plot(results: Results, path: Path, rows: list[Row] | None = None) -> None:
     axes.set_yticks(range(len(rows)), [row.case for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.margins(x=0.1)
-    axes.set_xlabel(
+    measure = (
         f"share of the memory limit ({results.limit / 1e3:,.0f} GB/s)"
         if by_limit
         else "speed relative to eager torch"
     )
-    axes.set_title(results.hardware.split(" (")[0], loc="left")
+    axes.set_xlabel(f"{measure}, on {results.hardware.split(' (')[0]}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
+
+
+def plot(panels: dict[str, Results], path: Path) -> None:
+    """Each under its title, one above the other."""
+    heights = [len(rows_to_draw(results)) for results in panels.values()]
+    figure = Figure(
+        figsize=(8, 0.4 + 0.9 * len(panels) + 0.45 * sum(heights)), layout="constrained"
+    )
+    column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, results) in zip(column, panels.items(), strict=True):
+        draw(axes, results)
+        axes.set_title(title, loc="left")
+    bars, names = column[0].get_legend_handles_labels()
+    figure.legend(bars, names, loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(path, dpi=110, metadata={"Software": None} if path.suffix == ".png" else None)

@@ -5,7 +5,6 @@ import dataclasses
 import re
 from pathlib import Path
 
-import sweep
 from results import Results
 
 HERE = Path(__file__).resolve().parent
@@ -21,17 +20,18 @@ def fill(section: re.Match[str]) -> str:
     results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
     if groups:
         results.rows = [row for row in results.rows if row.group in groups.split("; ")]
-    tables = sweep.summary(results) if name.startswith("sweep") else results.tables()
-    return f"{start}`{results.command}` on {results.heading()}\n\n{tables}\n{end}"
+    return f"{start}`{results.command}` on {results.heading()}\n\n{results.tables()}\n{end}"
 
 
 def draw_chart() -> None:
     from plot import plot
 
-    results = Results.read(HERE / "data" / "models.json")
-    plot(
-        results, DOCS / "models.png", [row for row in results.rows if "compile" in row.microseconds]
-    )
+    models, tokens = (Results.read(HERE / "data" / x) for x in ("models.json", "decode.json"))
+    panels = {
+        "A forward pass: enable() and fuse(model)": models,
+        'A token of generate: backend="add2"': tokens,
+    }
+    plot(panels, DOCS / "models.png")
 
 
 def main() -> None:

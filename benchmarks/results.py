@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 import shlex
+import statistics
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -42,6 +43,10 @@ class Row:
     @property
     def speedup(self) -> float:
         return list(self.microseconds.values())[1] / self.ours
+
+    @property
+    def over_compile(self) -> float | None:
+        return self.microseconds["compile"] / self.ours if "compile" in self.microseconds else None
 
     def share(self, limit: float) -> float:
         return self.nbytes / self.ours / limit
@@ -113,6 +118,7 @@ class Results:
                 rows[0].group,
                 *(f"{peer} µs" for peer in peers),
                 "speed-up",
+                "over compile",
                 "of the limit",
                 "",
                 "goal",
@@ -122,7 +128,8 @@ class Results:
             times = [_format_time(row.microseconds.get(peer)) for peer in peers]
             share = f"{row.share(self.limit):.2f}" if row.nbytes else ""
             speedup = f"{row.speedup:.2f}x" if len(row.microseconds) > 1 else ""
-            cells.append([row.case, *times, speedup, share, row.note, row.verdict(self.limit)])
+            ratios = speedup, f"{row.over_compile:.2f}x" if row.over_compile else "", share
+            cells.append([row.case, *times, *ratios, row.note, row.verdict(self.limit)])
         columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
         padded = []
         for column in columns:
@@ -136,9 +143,13 @@ class Results:
 
     def tables(self) -> str:
         groups = dict.fromkeys(row.group for row in self.rows)
-        return "\n\n".join(
-            self.table([row for row in self.rows if row.group == group]) for group in groups
-        )
+        parts = [self.table([row for row in self.rows if row.group == group]) for group in groups]
+        ratios = [row.over_compile for row in self.rows if row.over_compile]
+        if len(ratios) > 2:
+            parts.append(
+                f"Over compile, the geometric mean is {statistics.geometric_mean(ratios):.2f}x."
+            )
+        return "\n\n".join(parts)
 
     def finish(self, json_path: Path | None, text: str | None = None) -> None:
         print(f"{self.heading()}\n\n{text or self.tables()}")
