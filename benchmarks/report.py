@@ -10,17 +10,18 @@ from results import Results
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parent / "docs"
 
-# <!-- name.json: group; group --> ... <!-- end -->. Without groups, all of them.
+# <!-- name.json: group; case --> ... <!-- end -->. With neither, all its rows.
 SECTION = re.compile(r"(<!-- (\w+\.json)(?:: ([^>]*))? -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def fill(section: re.Match[str]) -> str:
-    start, name, groups, end = section.groups()
+    start, name, chosen, end = section.groups()
     results = Results.read(HERE / "data" / name)
     results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
-    if groups:
-        results.rows = [row for row in results.rows if row.group in groups.split("; ")]
-    return f"{start}`{results.command}` on {results.heading()}\n\n{results.tables()}\n{end}"
+    if chosen:
+        results.rows = [x for x in results.rows if {x.group, x.case} & set(chosen.split("; "))]
+    tables = results.tables(with_mean=not chosen)
+    return f"{start}`{results.command}` on {results.heading()}\n\n{tables}\n{end}"
 
 
 def draw_chart() -> None:

@@ -141,14 +141,13 @@ class Results:
             padded.append([head, "-" * width if is_text else "-" * (width - 1) + ":", *body])
         return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
-    def tables(self) -> str:
+    def tables(self, with_mean: bool = True) -> str:
         groups = dict.fromkeys(row.group for row in self.rows)
         parts = [self.table([row for row in self.rows if row.group == group]) for group in groups]
         ratios = [row.over_compile for row in self.rows if row.over_compile]
-        if len(ratios) > 2:
-            parts.append(
-                f"Over compile, the geometric mean is {statistics.geometric_mean(ratios):.2f}x."
-            )
+        if with_mean and len(ratios) > 2:
+            mean = statistics.geometric_mean(ratios)
+            parts.append(f"Over compile, the geometric mean is {mean:.2f}x.")
         return "\n\n".join(parts)
 
     def finish(self, json_path: Path | None, text: str | None = None) -> None:
