@@ -221,7 +221,7 @@ def test_autograd_features_inside(function, device):
     assert_as_eager(function, operands(device, grad=True))
 
 
-def without_the_mode(function):
+def without_torch_function(function):
     """As a C++ extension calls operators."""
 
     def call(*args):
@@ -232,8 +232,8 @@ def without_the_mode(function):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("hide", [torch.jit._script.script, without_the_mode])
-def test_operators_that_bypass_the_mode_see_finished_tensors(hide, device):
+@pytest.mark.parametrize("hide", [torch.jit._script.script, without_torch_function])
+def test_operators_called_from_outside_python_see_finished_tensors(hide, device):
     def product(x, y):
         return x * y
 

@@ -50,7 +50,7 @@ def without_the_profilers_hook(x):
         lambda x: in_a_thread(lambda view=x[::2]: add2.fuse(lambda: view * view + 1)()),
         lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)),
         lambda x: torch.func.grad(lambda y: (y * y).sum())(x),
-        lambda x: torch.jit.trace(lambda y: y * y + 1, x)(x),
+        lambda x: torch.jit._trace.trace(lambda y: y * y + 1, x)(x),
         lambda x: torch.nn.Parameter(x).detach(),
         lambda x: x.view(torch.int32) + 1,
         lambda x: x.to_sparse().to_dense() * 2,
