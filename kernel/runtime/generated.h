@@ -31,7 +31,7 @@ class Generated {
   Generated(std::string source, Kind kind) : kind_(kind) {
     table_.source = std::move(source);
     table_.takes_numbers = kind == Kind::Expression;
-    table_.ignores_size = table_.is_heavy = kind == Kind::Program;
+    table_.has_two_sizes = table_.is_heavy = kind == Kind::Program;
   }
 
   // `op` is the functor's state. Throws NoKernel if the compiler is missing or fails.

@@ -109,7 +109,11 @@ class Router : Launcher {
 
   // The compiler is for calls that no built kernel can take, and large ones that none suits.
   void run_piece(const Plan& plan) {
-    const int64_t size = table_.ignores_size ? INT64_MAX : plan.numel * limits_.magnification;
+    int64_t size = plan.numel * limits_.magnification;
+    if (table_.has_two_sizes) {
+      if (size <= tuning::kTinyElements && start_best(plan, size, routes(Route::Scattered))) return;
+      size = INT64_MAX;
+    }
     const bool makes_do = size <= tuning::kCompiledAbove || !can_compile() || table_.untyped(plan);
     if (makes_do && start_best(plan, size, typed_->built)) return;
     if ((untyped_ = table_.untyped(plan))) return run_untyped(plan, size);

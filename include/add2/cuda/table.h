@@ -71,8 +71,8 @@ class Table {
   // Defines the type add2::Op for the compiler. Empty if there are only the built kernels.
   std::string source;
   bool takes_numbers = false, is_heavy = false;  // As the functor says.
-  // Whether each call is routed as a large one, so that a new size compiles no new kernel.
-  bool ignores_size = false;
+  // Whether each call is either tiny or routed as a large one, so that new sizes compile little.
+  bool has_two_sizes = false;
   std::vector<int> architectures;  // That the built kernels were compiled for, such as 90.
   std::mutex mutex;                // Guards each Kernel's `on_device` and `failure`.
 
