@@ -59,5 +59,10 @@ for name in ("mean", "layer_norm", "softmax"):
         shapes = (37, length), (37, length), (length,)
         assert_as_eager(function, [rows(shape, torch.bfloat16) for shape in shapes])
 assert_as_eager(lambda x: x.log_softmax(-1), [rows((70, 20_004), torch.bfloat16)])
+image, weight = (
+    random((1, 32, 400, 401), torch.bfloat16, "cuda"),
+    random((32,), torch.bfloat16, "cuda"),
+)
+assert_as_eager(lambda x, w: torch.group_norm(x, 32, w, w), [image, weight])
 
 print(f"{len(LAYOUTS)} layouts, the lists, the rows and all that enable() takes agree with torch")

@@ -106,6 +106,7 @@ struct GroupMoments {
 };
 
 constexpr int kGroupWarps = 16;
+constexpr int kPrefetchedRuns = 3072;  // Of all warps together.
 
 // torch gives a group 512 threads, so few groups leave most of a GPU idle. Here each of those warps
 // is a block of its own. Its steps form one chain, which is kept short: loads run ahead, and each
@@ -122,6 +123,9 @@ __global__ void __launch_bounds__(32, 16)
 
   Pack next[2][kRun];
   const int32_t runs = length / (kRun * kRound);
+  // Few groups have too few loads under way. So each thread also asks L2 for 32 elements in a row,
+  // some runs ahead: at batch 1 that takes 0.8 of the time on an H100.
+  const int32_t ahead = kPrefetchedRuns / gridDim.x, own_share = first / Vector * 32;
   const auto fetch = [&](Pack(&packs)[kRun], int32_t run) {
     const char* const start =
         in_register(const_cast<char*>(group) + (first + int64_t{run} * kRun * kRound) * sizeof(T));
@@ -136,6 +140,8 @@ __global__ void __launch_bounds__(32, 16)
     for (int i = 0; i < 32; ++i)
       values[i] = cast<float>(packs[i / Vector].template get<T>(i % Vector));
     fetch(packs, run + 2);
+    if (ahead > 2 && run + ahead < runs)
+      prefetch(group + (int64_t{run + ahead} * kRun * kRound + own_share) * sizeof(T));
     const GroupMoments before = moments;
     const float own_inverse = 1 / (before.count + threadIdx.x + 1);
     bool is_exact = true;

@@ -54,6 +54,13 @@ ADD2_FN void wait_for_kernel_before() {
 #endif
 }
 
+// Brings the line at an address into L2.
+ADD2_FN void prefetch([[maybe_unused]] const char* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // N elements of type T that move in one instruction, and so must be aligned to their total size.
 template <class T, int N>
 struct Packed {
