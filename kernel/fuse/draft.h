@@ -308,7 +308,7 @@ class Draft {
       it.extent = access.strides.back() == 0 ? cuda::Extent::PerRow
                   : is_shared                ? cuda::Extent::Shared
                                              : cuda::Extent::Whole;
-      streams += it.kind == Kind::Load && it.extent == cuda::Extent::Whole;
+      streams += it.kind == Kind::Load && !repeated_dims(access);
     }
     const cuda::RowShape shape = cuda::row_shape(sizes.back(), row_width(), streams, reduces());
     memcpy(code[emit(plain(Kind::Rowwise, {}, 0))].input.data(), &shape, sizeof shape);
