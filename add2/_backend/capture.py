@@ -81,11 +81,14 @@ class Capture:
         results = self._capture(lambda: run(*own), device)
 
         written = {i for i, before in versions.items() if own[i]._version != before}
-        self._tensors, self._copied = list(tensors), list(copied)
+        self._copied = list(copied)
         self._stand_ins = [_distinct(own[i]) for i in copied]
         self._copied_back = {i: own[i] for i in copied if i in written or i in maybe_written}
         self._written_in_place = sorted(written - set(copied))
-        self._has_writes = bool(written or maybe_written) or len(versions) < len(tensors)
+        # The memory that a copied argument must not share. These tensors are used where they lie.
+        unversioned = tensors.keys() - versions
+        exposed = (tensors.keys() if self._copied_back else written | unversioned) - set(copied)
+        self._exposed = {_address(args[i]) for i in exposed}
         self._memories: list[Tensor] = []
         self._results = [
             self._described(x, tensors) if isinstance(x, Tensor) else x for x in results
@@ -93,16 +96,9 @@ class Capture:
 
     def can_take(self, args: Sequence[Any]) -> bool:
         """Not if it writes, and a tensor that is copied shares its memory with another."""
-        if not self._has_writes:
-            return True
         copied = {_address(args[i]) for i in self._copied}
-        others = (
-            (*self._written_in_place, *self._tensors)
-            if self._copied_back
-            else self._written_in_place
-        )
-        shared = any(_address(args[i]) in copied for i in others if i not in self._copied)
-        return not shared and (len(copied) == len(self._copied) or not self._copied_back)
+        are_apart = len(copied) == len(self._copied) or not self._copied_back
+        return are_apart and copied.isdisjoint(self._exposed)
 
     @torch.no_grad()
     def replay(self, args: Sequence[Any]) -> tuple[Any, ...]:

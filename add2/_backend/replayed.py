@@ -12,6 +12,7 @@ from torch._logging._internal import getArtifactLogger
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from .._extension import C
 from .capture import ALIGNMENT, Capture
 
 MAX_GRAPHS = 64  # In a process. The one that was used longest ago gives way.
@@ -72,15 +73,15 @@ class Replayed:
         self._name = object()  # For keys, which must not keep the graph alive.
         self._numbers = [i for i, x in enumerate(inputs) if _is_number(x)]
         tensors = {i: x for i, x in enumerate(inputs) if not _is_number(x)}
-        self._weights = [i for i, x in tensors.items() if isinstance(x, nn.Parameter)]
         placeholders = list(graph.graph.find_nodes(op="placeholder"))
-        self._caches = [
+        self._resident = [
             i
-            for i in tensors.keys() - self._weights
-            if placeholders[i].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-            or getattr(tensors[i], "_dynamo_static_input_type", None)
+            for i, x in tensors.items()
+            if isinstance(x, nn.Parameter)
+            or placeholders[i].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            or getattr(x, "_dynamo_static_input_type", None)
         ]
-        self._copied = sorted(tensors.keys() - {*self._weights, *self._caches})
+        self._copied = sorted(tensors.keys() - self._resident)
         # Batch norm writes its statistics without a new version.
         self._maybe_written = {
             i
@@ -115,12 +116,8 @@ class Replayed:
             self._name,
             torch.cuda.current_stream(self._device).cuda_stream,
             _modes(),
-            *[args[i].data_ptr() for i in self._weights],
-            *[(args[i].data_ptr(), args[i].shape, args[i].stride()) for i in self._caches],
-            *[
-                (args[i].data_ptr() % ALIGNMENT, args[i].shape, args[i].stride())
-                for i in self._copied
-            ],
+            C.placement([args[i] for i in self._resident], 0),
+            C.placement([args[i] for i in self._copied], ALIGNMENT),
             # As text, since -0.0 equals 0.0 and NaN nothing.
             *[repr(x.item() if isinstance(x := args[i], Tensor) else x) for i in self._numbers],
         )
@@ -151,7 +148,7 @@ class Replayed:
             self._give_up(f"the capture failed: {str(error).splitlines()[0]}")
             return None
         # A graph goes with the first of its tensors, or with the compiled function.
-        owners = [self, *(args[i].untyped_storage() for i in (*self._weights, *self._caches))]
+        owners = [self, *(args[i].untyped_storage() for i in self._resident)]
         capture.watches = [weakref.ref(x, lambda _: _captures.pop(key, None)) for x in owners]
         _captures[key] = capture
         return capture
