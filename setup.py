@@ -1,7 +1,9 @@
 """Builds add2._C. What to compile, and how, is in add2/_build/recipe.py."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,13 @@ class BuildPyWithSources(build_py):  # type: ignore[misc]
             shutil.copytree(folder, sources / folder)
 
 
+def stock_norms(site: Path) -> None:
+    """In a process of its own, which imports the add2 that has just been built."""
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-B", "-m", "add2._runtime.stock"]
+    subprocess.run(command, cwd=site, env=variables, check=True)
+
+
 def binary_options() -> dict[str, Any]:
     import torch
     from _build import recipe
@@ -38,6 +47,9 @@ def binary_options() -> dict[str, Any]:
             super().run()
             binary = Path(self.get_ext_fullpath("add2._C"))
             binary.with_name("_built_with.json").write_text(json.dumps(build.record))
+            if build.with_cuda:
+                self.run_command("build_py")
+                stock_norms(binary.resolve().parent.parent)
 
     extension = cpp_extension.CUDAExtension if build.with_cuda else cpp_extension.CppExtension
     return {

@@ -8,6 +8,7 @@ import torch
 import add2
 from add2 import _runtime
 from add2._elementwise.source import Formula, Pass
+from add2._runtime import stock
 from fuzz_fuse import EXACT, ROUNDED, choices
 from support import ROOT, recording_everything
 from test_reductions import CHAINS, outcome
@@ -101,6 +102,14 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
 def test_the_kernels_of_long_rows_compile(kernel):
     name = "add2::cuda::" + kernel.format("add2::BFloat16")
     assert _runtime.for_cuda('#include "add2/device/long_rows.h"', name, 90)
+
+
+def test_the_build_has_stocked_the_common_norms(monkeypatch):
+    monkeypatch.delattr(_runtime.nvrtc, "build")
+    recipes = set(stock.recipes())
+    assert len(recipes) == 2 * len(stock.LAYER_NORMS) + len(stock.RMS_NORMS)
+    for source, kernel in recipes:
+        assert _runtime.for_cuda(source, kernel, add2._C.cuda_architectures[-1])
 
 
 @pytest.mark.parametrize("kind", Pass)

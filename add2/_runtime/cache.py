@@ -14,6 +14,7 @@ from pathlib import Path
 
 from .._paths import cache_dir, get_include
 
+STOCK = Path(__file__).with_name("stocked")  # Entries that come with the wheel. See stock.py.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -23,19 +24,35 @@ def _headers_digest() -> str:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in headers)).hexdigest()
 
 
+def _sealed(binary: bytes) -> bytes:
+    return binary + hashlib.sha256(binary).digest()
+
+
+def _whole(path: Path) -> bytes | None:
+    """Loading a truncated binary can kill the process."""
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content == _sealed(binary := content[:-_DIGEST_BYTES]):
+            return binary
+    return None
+
+
 class Entry:
     def __init__(self, suffix: str, *key: object) -> None:
-        name = hashlib.sha256(repr((key, _headers_digest())).encode()).hexdigest()[:32]
-        self.path = cache_dir("kernels") / (name + suffix)
+        self._name = (
+            hashlib.sha256(repr((key, _headers_digest())).encode()).hexdigest()[:32] + suffix
+        )
+
+    @functools.cached_property
+    def path(self) -> Path:
+        stocked = STOCK / self._name
+        return stocked if _whole(stocked) else cache_dir("kernels") / self._name
 
     def read(self) -> bytes | None:
-        """None unless it is whole: loading a truncated binary can kill the process."""
-        with suppress(OSError):
-            content = self.path.read_bytes()
-            binary, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-            if hashlib.sha256(binary).digest() == digest:
-                return binary
-        return None
+        return _whole(self.path)
+
+    def stock(self, binary: bytes) -> None:
+        (STOCK / self._name).write_bytes(_sealed(binary))
 
     def write(self, binary: bytes) -> bytes:
         """Returns its argument. A cache that cannot be written only costs time."""
@@ -43,7 +60,7 @@ class Entry:
             with tempfile.NamedTemporaryFile(
                 dir=self.path.parent, suffix=".part", delete=False
             ) as part:
-                part.write(binary + hashlib.sha256(binary).digest())
+                part.write(_sealed(binary))
             Path(part.name).chmod(0o644)  # The folder says who may read it.
             Path(part.name).replace(self.path)
         return binary

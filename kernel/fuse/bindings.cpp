@@ -16,6 +16,24 @@ PyObject* call(PyObject* const* args) {
   return Call::make(kind, args[0], args[1], args[2]).release().ptr();
 }
 
+// The source and name of the kernel with which enable() would make what `norm` returns on the CPU.
+std::pair<std::string, std::string> draft_norm(const py::function& norm) {
+  Recorder::install();
+  const Locked locked;
+  const auto drafting = scoped(is_only_drafting, true);
+  const Call call(Call::Kind::Function);
+  const py::tuple results = (Watching(true), norm());
+  std::vector<Piece> pieces;
+  for (const py::handle result : results) {
+    if (result.is_none()) continue;
+    const auto* const promised = PromisedTensor::of(THPVariable_Unpack(result.ptr()));
+    TORCH_CHECK(promised, "add2: this norm is left to torch");
+    pieces.push_back(piece_of(promised->promise()->node));
+  }
+  const Code code = Drafts(std::move(pieces)).all.at(0).code;
+  return {Source(code).text(), Program::rowwise_name(row_shape_of(code).value())};
+}
+
 template <class Class>
 py::class_<Class> local(py::handle scope, const char* name) {
   return py::class_<Class>(scope, name, py::module_local());
@@ -76,6 +94,7 @@ const OnImport bindings(+[](py::module_& module) {
   py::list names;
   for (const Row& row : kRows) names.append(row.name);
   module.attr("fuse_operators") = names;
+  module.def("fuse_draft_norm", draft_norm);
   bind_log(module);
 
   // For the tests. Every kernel is then compiled and checked anew.

@@ -15,6 +15,9 @@ namespace add2::fuse {
 // For tests without a GPU: the CPU records all that a GPU would, and torch runs every step.
 inline bool cpu_plays_gpu = false;
 
+// For the build: the same, but nothing will be run.
+inline bool is_only_drafting = false;
+
 struct Node;
 struct Promise;
 using NodePointer = std::shared_ptr<Node>;
@@ -119,6 +122,13 @@ struct Step {
 
   // torch cannot make such a step by itself, so it is never stored.
   bool is_hidden() const { return output < 0; }
+
+  // What it copies or casts, if that is all it does.
+  const View* copied() const {
+    const auto* const pointwise = std::get_if<Pointwise>(&formula);
+    const bool copies = pointwise && !pointwise->functor && operands.size() == 1 && !follows_write;
+    return copies ? &operands[0] : nullptr;
+  }
 
   // An argument of its operator that has yet to be computed, if there is one.
   Node* pending_argument() const;

@@ -18,10 +18,13 @@ class Program {
 
   explicit Program(const Code& code)
       : routed_(Source(code).text(), Generated::Kind::Program), shape_(row_shape_of(code)) {
-    if (!shape_) return;
-    const auto [width, threads, packs, sure] = *shape_;
-    const std::string numbers = c10::Join(", ", std::array{width, threads, packs, sure});
-    rowwise_.emplace(source(), "add2::cuda::rowwise<add2::Op, " + numbers + ">");
+    if (shape_) rowwise_.emplace(source(), rowwise_name(*shape_));
+  }
+
+  static std::string rowwise_name(cuda::RowShape shape) {
+    const auto [width, threads, packs, sure] = shape;
+    return "add2::cuda::rowwise<add2::Op, " +
+           c10::Join(", ", std::array{width, threads, packs, sure}) + ">";
   }
 
   // For a self-check of a kernel that reduces: where it is to leave its witnesses.

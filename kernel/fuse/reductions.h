@@ -206,8 +206,8 @@ class Reductions {
   // Argument i then stands for the call's shape and dtype.
   bool has_rows(int i) {
     x_ = &tensor(i);
-    if (!is_recordable(*x_) || !(x_->is_cuda() || (cpu_plays_gpu && dtype() == at::kFloat)) ||
-        x_->dim() < 2)
+    if (!is_recordable(*x_) || x_->dim() < 2) return false;
+    if (!x_->is_cuda() && !is_only_drafting && !(cpu_plays_gpu && dtype() == at::kFloat))
       return false;
     return (dtype() == at::kFloat || c10::isReducedFloatingType(dtype())) && x_->stride(-1) == 1 &&
            cuda::kShortestRow <= length() && length() <= cuda::kLongestRow &&
