@@ -199,8 +199,8 @@ def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
             expected = [outcome(*call) for call in calls]
             add2.enable(device)
             for call in calls:
-                if call[0].endswith(("norm", "softmax")):
-                    outcome(*call)  # torch runs it while the kernel is compiled.
+                if support.reduces(call[0]):
+                    outcome(*call)
             actual = [outcome(*call) for call in calls]
             add2.disable(device)
             for call, got, wanted in zip(calls, actual, expected, strict=True):

@@ -108,7 +108,7 @@ def compare(device, keep=lambda index, op: True, samples_each=None, fuses=False)
                 plainly = (lambda call: call) if fuses else None
                 expected = [outcome(op, sample, plainly) for sample in samples]
                 add2.enable(device)
-                compiles = fuses or op.name.endswith(("norm", "softmax"))
+                compiles = fuses or support.reduces(op.name)
                 for _ in range(1 + compiles):  # At first torch runs the steps.
                     actual = [outcome(op, x, add2.fuse if fuses else None) for x in samples]
                 add2.disable(device)

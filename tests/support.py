@@ -19,6 +19,11 @@ INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 DTYPES = [*INTEGERS, *FLOATS, torch.complex64, torch.complex128]
 
 
+def reduces(name):
+    """Under enable(), torch runs the first call of such an operator while its kernel is made."""
+    return name.endswith(("layer_norm", "rms_norm", "group_norm", "softmax"))
+
+
 def label(value):
     return str(value).removeprefix("torch.")
 

@@ -16,7 +16,6 @@ aten = torch.ops.aten
 
 # torch's CPU kernels for these round otherwise than its CUDA ones, which ours follow.
 GPU_ONLY = {"addcmul", "silu", "gelu", "sigmoid", "tanh", "batch_norm"}
-REDUCING = {"layer_norm", "rms_norm", "group_norm", "softmax", "log_softmax"}
 
 
 def normalise(x, y):
@@ -68,14 +67,14 @@ def test_every_row_is_here():
 def test_row(name, dtype, device):
     """On a GPU the operands are large, and nothing is rigged."""
     on_gpu = device == "cuda"
-    if name in REDUCING and not on_gpu:
+    if support.reduces(name) and not on_gpu:
         pytest.skip("on the CPU it is torch's")
     rows, columns = (4096, 4096) if on_gpu else (64, 256)
     x, y = (support.random((rows, n * columns), dtype, device, on_gpu)[:, :columns] for n in (1, 2))
     expected = CALLS[name](x, y)
     with taking(device, Appetite.GAINS if on_gpu else Appetite.EVERYTHING):
-        if name in REDUCING:
-            CALLS[name](x, y)  # torch runs it while the kernel is compiled.
+        if support.reduces(name):
+            CALLS[name](x, y)
             add2.stats(reset=True)
         actual = CALLS[name](x, y)
     assert add2.stats()[name].taken > 0 and (add2.stats()[name].left == 0 or name == "copy")
@@ -200,7 +199,7 @@ def test_blocks_whose_kernels_are_compiled():
 def test_random_calls(device):
     counts = fuzz_enable(device, seed=1, cases=1500 if device == "cuda" else 4000)
     idle = {name for name, x in counts.items() if not x.taken}
-    assert idle == (GPU_ONLY | REDUCING if device == "cpu" else set())
+    assert idle == ({*GPU_ONLY, *filter(support.reduces, CALLS)} if device == "cpu" else set())
 
 
 def test_a_part_of_opinfo(device):
