@@ -26,7 +26,7 @@ EXACT = """
     a + b; a - b; a * b; a / b; a * n; a + n; n - a; a / n; n / a; -a; a.abs(); a ** 2; a.sign()
     a.floor(); a.round(); a > b; a <= n; a != b; m & (a < b); ~m; m.logical_or(a)
     torch.where(m, a, b); torch.where(a > 0, b, n); a.masked_fill(m, n); a.float(); a.bfloat16()
-    a.half(); a.to(b.dtype); a.contiguous(); a.clone(); a.isnan(); a * m
+    a.half(); a.to(b.dtype); a.contiguous(); a.clone(); a.isnan(); a * m; a / torch.tensor(n)
 """
 ROUNDED = """
     a.add(b, alpha=n); a.sub(b, alpha=n); a.addcmul(b, c); a.addcmul(b, c, value=n)

@@ -522,3 +522,32 @@ def test_random_programs(device):
 def test_random_programs_with_every_step_recorded():
     counts = fuzz_fuse("cpu", seed=100, cases=1000, compiles=False)
     assert counts["fused"] > counts["left to torch"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int64])
+def test_a_cpu_tensor_without_dimensions_counts_as_its_number(dtype):
+    def function(x, scale):
+        result = (x / (scale * 3) + scale) * scale
+        scale.add_(1)
+        return result.sub_(scale), x[0] * scale
+
+    def program(fuse):
+        x, scale = random((999,), torch.bfloat16, "cuda"), torch.tensor(2.7).to(dtype)
+        return fuse(function)(x, scale), scale
+
+    as_eager(program)
+    x = random((999,), torch.bfloat16, "cuda")
+    assert "div, add, mul, sub_" in add2.fuse(function).explain(x, torch.ones((), dtype=dtype))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("side", [600, 601])
+def test_a_transposed_mask_beside_float64_passes_its_check(side):
+    mask, x = (
+        random((side, side), torch.bool, "cuda").T,
+        random((side, side), torch.float64, "cuda"),
+    )
+    function = add2.fuse(lambda: torch.where(mask, x, 2).contiguous() * x)
+    assert kernels_run(function) == 1
+    assert_same(function(), function.__wrapped__())

@@ -206,30 +206,14 @@ def test_a_target_out_of_range_is_an_error():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", DTYPES, ids=label)
-@pytest.mark.parametrize("shape", [(1, 64, 256, 256), (3, 96, 61, 67), (40, 64, 21, 21)])
+@pytest.mark.parametrize(
+    "shape", [(1, 64, 256, 256), (2, 64, 255, 257), (3, 96, 61, 67), (40, 64, 21, 21)]
+)
 def test_group_norm(shape, dtype):
     x, w, b = (torch.randn(x, device="cuda").to(dtype) for x in (shape, shape[1], shape[1]))
     x[0, 0, 0, 0], x[0, 4:8], x[0, 9] = torch.inf, 0, 1e-30
     inputs = [x.requires_grad_(), w, b]
     assert "addcmul" in assert_as_eager(lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), inputs)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)
-def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):
-    def function(x):
-        return F.gelu(convolution(x)), norm(x).relu_(), convolution(x).relu_()
-
-    convolution, norm = torch.nn.Conv2d(32, 32, 1), torch.nn.BatchNorm2d(32).eval()
-    for values in (*norm.parameters(), norm.running_mean, norm.running_var):
-        torch.nn.init.uniform_(values, 0.1, 2)
-    torch.nn.ModuleList([convolution, norm]).to("cuda", torch.bfloat16)
-    x = torch.randn(9, 32, 128, 128, device="cuda").to(torch.bfloat16, memory_format=layout)
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        for needs_grad in (False, True):
-            names = assert_as_eager(function, [x.requires_grad_(needs_grad)])
-            assert {"add_", "gelu", "relu_"} <= names
-            assert "addcmul" in names or torch.__version__ >= "2.12"  # cuDNN may take bf16.
 
 
 def test_saved_statistics_cost_no_pass(device):
@@ -294,6 +278,28 @@ def test_enable(name, function):
     assert add2.stats()[name].taken >= 3
     with taking("cuda", exclude=[name]):
         assert kernels_run(lambda: outcome(function, inputs)) == 0
+
+
+@pytest.mark.cuda
+def test_the_norms_of_common_models_come_with_the_build(tmp_path):
+    code = """
+        import add2, torch
+        from add2._runtime import nvrtc, stock
+        from torch.nn import functional as F
+        nvrtc.build = None
+        add2.enable()
+        for _ in range(2):  # At the first call torch runs the steps, while the kernel is checked.
+            add2.stats(reset=True)
+            for n in {*stock.LAYER_NORMS, *stock.RMS_NORMS}:
+                x = torch.ones(8, 4000, n, dtype=torch.bfloat16, device="cuda")
+                w, b = x[0, 0].clone(), x[0, 0].clone()
+                if n in stock.RMS_NORMS:
+                    F.rms_norm(x, [n], w)
+                else:
+                    F.layer_norm(x.requires_grad_(), [n], w, b).backward(x.detach() + 1)
+        print(add2.stats()["layer_norm"].left, add2.stats()["rms_norm"].left)
+    """
+    assert run_python(code, ADD2_CACHE_DIR=tmp_path, PYTHONWARNINGS="error:add2") == "0 0\n"
 
 
 @pytest.mark.cuda

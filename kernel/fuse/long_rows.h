@@ -1,18 +1,16 @@
 // The operators whose rows are too long to stay on the chip: softmax over a vocabulary, and
-// group_norm. A kernel of ours finds their statistics at once. The rest is spelled in torch's
-// pointwise operators, and so is recorded and fused like any other. That is how a language model's
-// loss comes to store neither its logits in float32 nor its log-probabilities.
+// group_norm. A kernel of ours finds their statistics at once, and the rest is pointwise. That is
+// how a language model's loss comes to store neither its logits in float32 nor its
+// log-probabilities.
 #pragma once
 
-#include "call.h"
+#include "spelling.h"
 
 namespace add2::fuse {
 
-class LongRows {
+class LongRows : public Spelling {
  public:
-  LongRows(const c10::OperatorHandle& op, Arguments arguments) : op_(op), arguments_(arguments) {}
-
-  c10::SmallVector<Tensor, 3> results;
+  using Spelling::Spelling;
 
   // _softmax(self, dim, half_to_float), and _log_softmax
   bool softmax() { return any_softmax(/*is_log=*/false); }
@@ -41,25 +39,6 @@ class LongRows {
           image, values_like(x, {24}, 1), values_like(x, {24}, 2), 2, 24, own_area, 8, 1e-5};
     };
     return run_if_trusted({vector}, run, probe);
-  }
-
-  // native_batch_norm(input, weight, bias, mean, variance, training, momentum, eps), where the
-  // statistics are given. A small one would pay more for being spelled out than it gains.
-  bool batch_norm() {
-    const Tensor& x = tensor(0);
-    if (arguments_[5].toBool() || !x.is_cuda() || x.dim() != 4 || !is_recordable(x)) return false;
-    if (!is_weight(1, x) || !is_weight(2, x) || !is_weight(3, x) || !is_weight(4, x)) return false;
-    const at::MemoryFormat format = x.suggest_memory_format();
-    if (!x.is_contiguous(format) || x.size(1) == 1 || x.size(2) == 1 || x.size(3) == 1 ||
-        x.numel() <= 4 * cuda::tuning::kCompiledAbove || x.numel() >= INT32_MAX || x.size(0) == 1)
-      return false;
-    const auto probe = [&] {
-      const auto column = [&](int which) { return values_like(x, {24}, which); };
-      const Tensor image = values_like(x, {2, 24, 16, 16}, 0).contiguous(format);
-      return torch::jit::Stack{image,           column(1), column(2), column(3),
-                               column(4).abs(), false,     0.1,       1e-5};
-    };
-    return run_if_trusted({int(format)}, normalise_channels, probe);
   }
 
   // gather(self, dim, index, sparse_grad)
@@ -122,11 +101,6 @@ class LongRows {
   }
 
  private:
-  using Results = c10::SmallVector<Tensor, 3>;
-
-  const Tensor& tensor(int i) const { return arguments_[i].toTensor(); }
-  bool finish(Tensor result) { return results = {result}, result.defined(); }
-
   bool is_last(int i, const Tensor& of) const {
     return arguments_[i].toInt() == -1 || arguments_[i].toInt() == of.dim() - 1;
   }
@@ -134,12 +108,6 @@ class LongRows {
   static at::DimVector with_one_column(at::IntArrayRef sizes) {
     at::DimVector column(sizes);
     return column.back() = 1, column;
-  }
-
-  static bool is_dense_float(const Tensor& x) {
-    const at::ScalarType dtype = x.scalar_type();
-    return is_recordable(x) && (x.is_cuda() || cpu_plays_gpu) && x.is_contiguous() &&
-           (dtype == at::kFloat || c10::isReducedFloatingType(dtype));
   }
 
   static bool is_long_promise(const Tensor& x) {
@@ -164,18 +132,6 @@ class LongRows {
            tensor(i).sizes() == at::IntArrayRef(of.size(0));
   }
 
-  bool is_weight(int i, const Tensor& of) const {
-    return arguments_[i].isTensor() && is_dense_float(tensor(i)) &&
-           tensor(i).scalar_type() == of.scalar_type() && tensor(i).device() == of.device() &&
-           of.dim() > 1 && tensor(i).sizes() == at::IntArrayRef(of.size(1));
-  }
-
-  template <class Body>
-  static auto recorded(const Body& body) -> decltype(body()) {
-    const Watching watching(takeover::errand == takeover::Errand::None);
-    return body();
-  }
-
   static CompiledKernel& kernel(const char* name, at::ScalarType dtype,
                                 std::optional<int> vector = {}) {
     static auto& all = *new std::map<std::string, CompiledKernel>;
@@ -185,48 +141,6 @@ class LongRows {
         c10::str("#include \"add2/device/long_rows.h\"\nnamespace add2 { using Stored = ",
                  add2::name_of(*engine_dtype(dtype)), "; }\n");
     return all.try_emplace(source + full, source, full).first->second;
-  }
-
-  static Tensor values_like(const Tensor& x, at::IntArrayRef sizes, int which) {
-    return probe_values(sizes, x.scalar_type(), which, /*has_edges=*/which == 0).to(x.device());
-  }
-
-  template <class Run, class MakeProbe>
-  bool run_if_trusted(std::vector<int64_t> regime, const Run& run, const MakeProbe& probe) {
-    return is_trusted(tensor(0), std::move(regime), run, probe) &&
-           (results = run(arguments_), true);
-  }
-
-  // At the first call of each regime, `run` must agree with torch on the arguments that `probe`
-  // makes.
-  template <class Run, class MakeProbe>
-  bool is_trusted(const Tensor& x, std::vector<int64_t> regime, const Run& run,
-                  const MakeProbe& probe) const {
-    static auto& verdicts = *new std::map<std::pair<const void*, std::vector<int64_t>>, bool>;
-    regime.insert(regime.end(), {int(x.scalar_type()), x.get_device()});
-    if (const auto known = verdicts.find({&op_.schema(), regime}); known != verdicts.end())
-      return known->second;
-    if (is_capturing(x.device())) return false;
-
-    const Unnoticed unnoticed(x.device());
-    const takeover::OnErrand by_torchs_own_kernels(takeover::Errand::Comparing);
-    std::string complaint;
-    try {
-      torch::jit::Stack stack = probe();
-      const Results ours = run(stack);
-      op_.callBoxed(stack);
-      for (size_t i = 0; i < ours.size(); ++i) {
-        const Tensor& torchs = stack[i].toTensor();
-        if (ours[i].dtype() != torchs.dtype() ||
-            !have_same_bits(ours[i], torchs, /*is_self_check=*/true))
-          complaint = "differs from torch, and steps aside";
-      }
-    } catch (const NoKernel& missing) {
-      complaint = c10::str("did not compile: ", missing.what());
-    }
-    verdicts[{&op_.schema(), regime}] = complaint.empty();
-    if (!complaint.empty()) TORCH_WARN("add2: a kernel for ", name_of(op_), " ", complaint);
-    return complaint.empty();
   }
 
   // ---- softmax
@@ -261,10 +175,8 @@ class LongRows {
   static Tensor before_widening(const Tensor& x) {
     if (is_long_promise(x) && x.scalar_type() == at::kFloat) {
       const NodePointer node = PromisedTensor::of(x)->promise()->node;
-      const auto* const formula = std::get_if<Pointwise>(&node->step->formula);
-      if (formula && !formula->functor && node->step->operands.size() == 1 &&
-          !node->step->follows_write) {
-        const View source = node->step->operands[0];
+      if (const View* const copied = node->step->copied()) {
+        const View source = *copied;
         Layout widened = source.layout;
         widened.dtype = at::kFloat, widened.offset = 0;
         if (c10::isReducedFloatingType(source.layout.dtype) && widened.is_same(node->step->result))
@@ -366,20 +278,7 @@ class LongRows {
     return rows;
   }
 
-  // ---- Norms
-
-  static Results normalise_channels(Arguments arguments) {
-    const auto given = [&](int i) -> const Tensor& { return arguments[i].toTensor(); };
-    const auto column = [](const Tensor& values) { return values.view({-1, 1, 1}); };
-    return recorded([&] {
-      const Tensor mean = given(3).to(at::kFloat, /*non_blocking=*/false, /*copy=*/true),
-                   inverse = (given(4).to(at::kFloat) + arguments[7].toDouble()).rsqrt();
-      const Tensor scaled = (given(0) - column(mean)) * column(given(1));
-      return Results{
-          at::addcmul(column(given(2)), scaled, column(inverse)).to(given(0).scalar_type()), mean,
-          inverse};
-    });
-  }
+  // ---- group_norm
 
   static Results normalise_groups(Arguments arguments, int vector) {
     constexpr int kWarps = 16, kMomentsBytes = 12;  // See add2/device/long_rows.h.
@@ -406,9 +305,6 @@ class LongRows {
                int32_t(groups), int32_t(channels / groups), float(arguments[7].toDouble()));
     return {recorded([&] { return at::addcmul(b, x, a).to(x.scalar_type()); }), means, inverses};
   }
-
-  const c10::OperatorHandle& op_;
-  Arguments arguments_;
 };
 
 }  // namespace add2::fuse

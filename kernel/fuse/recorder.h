@@ -7,6 +7,7 @@
 
 #include <torch/library.h>
 
+#include "images.h"
 #include "long_rows.h"
 #include "reductions.h"
 
@@ -26,7 +27,8 @@ class Recorder {
       const Watching paused(false);
       const Call call(Call::Kind::Function);
       // Ours has nothing on torch's kernel for one long softmax.
-      const Results results = reduce(op, known, stack, &call, /*may_be_long=*/!known.in_short_rows);
+      const Results results =
+          reduce(op, known, stack, &call, /*may_be_spelled=*/!known.in_short_rows);
       if (results.empty()) return false;
       TensorRefs due;
       for (const Tensor& result : results) due.push_back(&result);
@@ -38,7 +40,7 @@ class Recorder {
   }
 
  private:
-  using Results = c10::SmallVector<Tensor, 3>;
+  using Speller = Results (*)(const c10::OperatorHandle&, Arguments);
 
   // torch has no kernel of its own under it.
   static constexpr c10::DispatchKey kLowKey = c10::DispatchKey::CustomRNGKeyId;
@@ -58,7 +60,7 @@ class Recorder {
     // The ways in which it may be recorded.
     Reader reader = {};
     bool (Reductions::*in_short_rows)() = nullptr;
-    bool (LongRows::*in_long_rows)() = nullptr;
+    Speller spelled = nullptr;
     // A kernel under this key works the keys out anew, and would drop ours.
     c10::DispatchKeySet skipped = {};
   };
@@ -110,7 +112,7 @@ class Recorder {
     const bool is_like = name.size() > 5 && name.substr(name.size() - 5) == "_like";
     // `x.data = y` asks this of its two tensors, and then copies y's storage unseen.
     if (name == "_has_compatible_shallow_copy_type") return known;
-    find_reductions(c10::toString(schema.operator_name()), known);
+    find_others(c10::toString(schema.operator_name()), known);
     if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
         !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)) {
       known.role = Role::Composite;
@@ -124,7 +126,7 @@ class Recorder {
     } else if (is_one_of(name, {"convolution", "_convolution"}) && !known.writes) {
       known.role = Role::Convolution;
     } else if ((known.reader = reader_of(schema, name, known.writes)).read || known.in_short_rows ||
-               known.in_long_rows) {
+               known.spelled) {
       known.role = Role::Step;
       if (op.hasKernelForDispatchKey(Key::BackendSelect))
         known.skipped = c10::DispatchKeySet(Key::BackendSelect);
@@ -132,30 +134,40 @@ class Recorder {
     return known;
   }
 
-  static void find_reductions(const std::string& name, Operator& known) {
-    static const std::map<std::string, std::pair<bool (Reductions::*)(), bool (LongRows::*)()>>
-        kAll = {
-            {"aten::sum.dim_IntList", {&Reductions::sum, nullptr}},
-            {"aten::mean.dim", {&Reductions::mean, nullptr}},
-            {"aten::amax", {&Reductions::amax, nullptr}},
-            {"aten::native_layer_norm", {&Reductions::layer_norm, nullptr}},
-            {"aten::native_layer_norm_backward", {&Reductions::layer_norm_backward, nullptr}},
-            {"aten::_fused_rms_norm", {&Reductions::rms_norm, nullptr}},
-            {"aten::_fused_rms_norm_backward", {&Reductions::rms_norm_backward, nullptr}},
-            {"aten::_softmax", {&Reductions::softmax, &LongRows::softmax}},
-            {"aten::_safe_softmax", {&Reductions::safe_softmax, nullptr}},
-            {"aten::_softmax_backward_data", {&Reductions::softmax_backward, nullptr}},
-            {"aten::_log_softmax", {&Reductions::log_softmax, &LongRows::log_softmax}},
-            {"aten::_log_softmax_backward_data", {nullptr, &LongRows::log_softmax_backward}},
-            {"aten::native_group_norm", {nullptr, &LongRows::group_norm}},
-            {"aten::native_batch_norm", {nullptr, &LongRows::batch_norm}},
-            {"aten::gather", {nullptr, &LongRows::gather}},
-            {"aten::gather_backward", {nullptr, &LongRows::gather_backward}},
-            {"aten::nll_loss_forward", {nullptr, &LongRows::nll_loss}},
-            {"aten::nll_loss_backward", {nullptr, &LongRows::nll_loss_backward}},
+  template <class Kind, bool (Kind::*function)()>
+  static Results spell(const c10::OperatorHandle& op, Arguments arguments) {
+    const BelowEverything below;
+    Kind spelling(op, arguments);
+    return (spelling.*function)() ? std::move(spelling.results) : Results();
+  }
+
+  // Those that are not pointwise.
+  static void find_others(const std::string& name, Operator& known) {
+    static const std::map<std::string, std::pair<bool (Reductions::*)(), Speller>> kAll = {
+        {"aten::sum.dim_IntList", {&Reductions::sum, nullptr}},
+        {"aten::mean.dim", {&Reductions::mean, nullptr}},
+        {"aten::amax", {&Reductions::amax, nullptr}},
+        {"aten::native_layer_norm", {&Reductions::layer_norm, nullptr}},
+        {"aten::native_layer_norm_backward", {&Reductions::layer_norm_backward, nullptr}},
+        {"aten::_fused_rms_norm", {&Reductions::rms_norm, nullptr}},
+        {"aten::_fused_rms_norm_backward", {&Reductions::rms_norm_backward, nullptr}},
+        {"aten::_softmax", {&Reductions::softmax, spell<LongRows, &LongRows::softmax>}},
+        {"aten::_safe_softmax", {&Reductions::safe_softmax, nullptr}},
+        {"aten::_softmax_backward_data", {&Reductions::softmax_backward, nullptr}},
+        {"aten::_log_softmax", {&Reductions::log_softmax, spell<LongRows, &LongRows::log_softmax>}},
+        {"aten::_log_softmax_backward_data",
+         {nullptr, spell<LongRows, &LongRows::log_softmax_backward>}},
+        {"aten::native_group_norm", {nullptr, spell<LongRows, &LongRows::group_norm>}},
+        {"aten::native_batch_norm", {nullptr, spell<Images, &Images::batch_norm>}},
+        {"aten::convolution", {nullptr, spell<Images, &Images::convolution>}},
+        {"aten::max_pool2d", {nullptr, spell<Images, &Images::max_pool>}},
+        {"aten::gather", {nullptr, spell<LongRows, &LongRows::gather>}},
+        {"aten::gather_backward", {nullptr, spell<LongRows, &LongRows::gather_backward>}},
+        {"aten::nll_loss_forward", {nullptr, spell<LongRows, &LongRows::nll_loss>}},
+        {"aten::nll_loss_backward", {nullptr, spell<LongRows, &LongRows::nll_loss_backward>}},
     };
     if (const auto found = kAll.find(name); found != kAll.end())
-      std::tie(known.in_short_rows, known.in_long_rows) = found->second;
+      std::tie(known.in_short_rows, known.spelled) = found->second;
   }
 
   static Reader reader_of(const c10::FunctionSchema& schema, std::string name, uint64_t writes) {
@@ -240,7 +252,7 @@ class Recorder {
       // A wrapper's inner tensors cannot be seen from here.
       if (!Tape::is_idle()) Locked(), Tape::get().keep_all();
     } else if (known.role == Role::Composite || keys.has_any(kAutocast)) {
-      const bool may_be_whole = known.role == Role::Composite && known.in_long_rows;
+      const bool may_be_whole = known.role == Role::Composite && known.spelled;
       if (!may_be_whole || !put_on_tape(op, known, *stack)) op.redispatchBoxed(keys, stack);
       return;
     } else if (known.role == Role::View) {
@@ -255,6 +267,7 @@ class Recorder {
         bump_version(stack->back().toTensor());
       return;
     } else if (known.role != Role::Blind) {
+      if (known.spelled && put_on_tape(op, known, *stack)) return;
       make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
       if (known.role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
         return op.redispatchBoxed(keys, stack);
@@ -304,12 +317,29 @@ class Recorder {
     Call* const call = Call::here();
     if (!call && !BackwardPass::is_in_fused_node()) return false;
     const Arguments arguments = arguments_of(op, stack);
+    // The rows of a list may each have another.
+    if (known.reader.row && !Tape::is_rehearsing && !(call && call->kind == Call::Kind::Rows))
+      read_cpu_scalar(*known.reader.row, stack.data() + stack.size() - arguments.size());
     Results results = known.reader.read ? map(op, known.reader, arguments, call)
                                         : reduce(op, known, arguments, call);
     if (results.empty()) return false;
     torch::jit::drop(stack, arguments.size());
     for (Tensor& result : results) stack.emplace_back(std::move(result));
     return true;
+  }
+
+  // Beside a GPU's floats, torch takes a CPU tensor without dimensions as it would that number.
+  static void read_cpu_scalar(const Row& row, c10::IValue* arguments) {
+    if (!(row.traits & kKeepsPrecision) || !arguments[0].isTensor() || !arguments[1].isTensor())
+      return;
+    const Tensor &self = arguments[0].toTensor(), &other = arguments[1].toTensor();
+    if (!other.is_cpu() || other.dim() > 0 || !is_recordable(other) || !is_recordable(self) ||
+        !self.is_cuda() || self.dim() == 0 || !self.is_floating_point() ||
+        !(other.is_floating_point() || other.scalar_type() == at::kLong))
+      return;
+    Tape::get().make_way({&other}, {});
+    const BelowEverything below;
+    arguments[1] = at::native::wrapped_scalar_tensor(other.item());
   }
 
   static Results map(const c10::OperatorHandle& op, const Reader& reader, Arguments arguments,
@@ -329,17 +359,15 @@ class Recorder {
   }
 
   static Results reduce(const c10::OperatorHandle& op, const Operator& known, Arguments arguments,
-                        const Call* call, bool may_be_long = true) {
+                        const Call* call, bool may_be_spelled = true) {
     Tape::check_may_run();
     if (Reductions short_rows(op, arguments, call);
         known.in_short_rows && (short_rows.*known.in_short_rows)())
       return std::move(short_rows.results);
-    if (!known.in_long_rows || !may_be_long) return {};
-    // gather_backward comes from above autograd, and must not lose a second derivative.
-    if (known.role == Role::Composite && concerns_autograd(arguments)) return {};
-    const BelowEverything below;
-    LongRows long_rows(op, arguments);
-    return (long_rows.*known.in_long_rows)() ? std::move(long_rows.results) : Results();
+    if (!known.spelled || !may_be_spelled) return {};
+    // Any other comes from above autograd.
+    if (known.role != Role::Step && concerns_autograd(arguments)) return {};
+    return known.spelled(op, arguments);
   }
 
   // torch makes the view. It is then given the kind of its base, so that it can compute itself too.
