@@ -71,7 +71,7 @@ def test_other_convolutions_keep_their_layout(function):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_residual_is_stored_once_and_keeps_eagers_strides(mode, device, any_size):
     def block(x, y, w):
-        skip = x + y
+        skip = x.flip(0) + y.flip(0)
         inner = F.max_pool2d(F.conv2d(skip, w, padding=1).sign(), 3, 1, 1)
         return F.conv2d(inner, w[..., :1, :1].contiguous()) * F.conv2d(skip, w, padding=1) + skip
 

@@ -194,7 +194,6 @@ class Images : public Spelling {
   // If the program still holds x, as for a residual sum, that becomes a copy of the copy. It would
   // otherwise be stored as well.
   static Tensor stored_channels_last(const Tensor& x) {
-    Tape::get().make_way({}, {});  // Pending writes.
     if (const Tensor original = original_of(x); original.defined()) return original;
     const auto* const promised = PromisedTensor::of(x);
     const bool can_follow = promised && !promised->promise()->is_saved &&
@@ -209,7 +208,7 @@ class Images : public Spelling {
   // Undefined unless x is promised as a copy of a whole image whose channels come last.
   static Tensor original_of(const Tensor& x) {
     const auto* const promised = PromisedTensor::of(x);
-    if (!promised) return {};
+    if (!promised || !Tape::get().last_writes().empty()) return {};
     const Step& step = *Tape::due(*promised)->step;
     const View* const source = step.copied();
     if (!source || source->node->step || !step.result.is_same(Layout::of(x))) return {};
