@@ -39,6 +39,7 @@ CHAINS = {
     "sum": (lambda x, y, w: (x * y).sum(-1), SUMS),
     "mean": (llama_norm, SUMS),
     "amax": (lambda x, y, w: (x * w).amax(-1, keepdim=True), SUMS),
+    "amax as stored": (lambda x, y, w: (peak := x.amax(-1, keepdim=True), x - peak), SUMS),
     "layer_norm": (lambda x, y, w: F.layer_norm(x + y, w.shape, w, w.flip(0)) * y, NORMS),
     "plain layer_norm": (lambda x, y, w: F.layer_norm(x * 2, w.shape) * (1 + w), NORMS),
     "rms_norm": (lambda x, y, w: F.rms_norm(x + y, w.shape, w), NORMS),

@@ -189,7 +189,8 @@ class Reductions {
                                                         : "WithPayload<BFloat16>";
     const Operand terms =
         add(Pointwise{keeping, dtype(), at::kFloat, {{0}}}, {given_[0]}, Shape::Whole, at::kFloat);
-    return finish({add(Pointwise{keeping, at::kFloat, dtype(), {{0}}}, {reduced("Largest", terms)},
+    const char* const largest = dtype() == at::kBFloat16 ? "LargestBFloat16" : "Largest";
+    return finish({add(Pointwise{keeping, at::kFloat, dtype(), {{0}}}, {reduced(largest, terms)},
                        shape, dtype(), 0)});
   }
 

@@ -44,6 +44,11 @@ struct Largest {
   ADD2_FN uint64_t bits() const { return bit_cast<uint32_t>(value); }
 };
 
+// torch moves a bfloat16 from lane to lane as a float, and the cast back loses a NaN's payload.
+struct LargestBFloat16 : Largest {
+  ADD2_FN void leave_lane() { value = value != value ? bit_cast<float>(0x7FFFFFFF) : value; }
+};
+
 // For softmax, where neither matters.
 struct Peak : Largest {
   static constexpr bool kIsOrderFree = true;
@@ -150,6 +155,9 @@ struct Order {
         played[i] = accumulator[0];
         ADD2_UNROLL
         for (int a = 1; a < Accumulators; ++a) played[i].absorb(accumulator[a]);
+        if constexpr (std::is_same_v<State, LargestBFloat16>) {
+          if ((i * kSize + lane % kSize) % 32) played[i].leave_lane();
+        }
       }
       static_for<1, 1 + ceil_log2(kPlayed)>([&](auto level) {
         constexpr int kHalf = kPlayed >> decltype(level)::value;
