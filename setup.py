@@ -1,7 +1,6 @@
 """Builds add2._C. What to compile, and how, is in add2/_build/recipe.py."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -27,10 +26,12 @@ class BuildPyWithSources(build_py):  # type: ignore[misc]
 
 
 def stock_norms(site: Path) -> None:
-    """In a process of its own, which imports the add2 that has just been built."""
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-B", "-m", "add2._runtime.stock"]
-    subprocess.run(command, cwd=site, env=variables, check=True)
+    """In a process of its own, which imports the add2 that has just been built.
+
+    pip's isolation would drop the user's packages from a PYTHONPATH.
+    """
+    code = "import sys; sys.path[:] = sys.argv[1:]; from add2._runtime import stock; stock.main()"
+    subprocess.run([sys.executable, "-B", "-c", code, site, *sys.path], check=True)
 
 
 def binary_options() -> dict[str, Any]:

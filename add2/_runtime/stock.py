@@ -44,7 +44,3 @@ def main() -> None:
     orders = [(*recipe, x) for recipe in recipes() for x in C.cuda_architectures or ()]
     with ThreadPoolExecutor() as threads:
         list(threads.map(build, *zip(*orders, strict=True)))
-
-
-if __name__ == "__main__":
-    main()
