@@ -14,6 +14,9 @@ import add2
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# For code without torch's headers. Forced inlining is two thirds of the time that it compiles for.
+WITHOUT_INLINING = "-Dalways_inline= -Dflatten="
+
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES = [*INTEGERS, *FLOATS, torch.complex64, torch.complex128]

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 import add2
-from support import ROOT, label, quick_compiler
+from support import ROOT, WITHOUT_INLINING, label, quick_compiler
 
 EDGES = [-torch.inf, -2.5, -1, -0.3, -0.0, 0.0, 0.5, 1, 2, 3.7, torch.inf, torch.nan]
 
@@ -58,7 +58,7 @@ def value_gradients_and_tangents(function, operands):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=label)
 def test_every_function(dtype, device, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", quick_compiler(tmp_path))
+    monkeypatch.setenv("CXX", f"{quick_compiler(tmp_path)} {WITHOUT_INLINING}")
     operator = add2.elementwise(ALL, inputs=("x", "y", "z", "which"))
     for i, (text, reference) in enumerate(FORMULAS.items()):
         arity = len(set(re.findall(r"\b[xyz]\b", text)))

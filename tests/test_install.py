@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -14,12 +15,24 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+import add2
 from support import ROOT, quick_compiler, run, run_python
 
 pytestmark = pytest.mark.build
 
 # Without a GPU to choose by, a CUDA torch would compile for every architecture.
 ARCHITECTURE = {} if torch.cuda.is_available() else {"TORCH_CUDA_ARCH_LIST": "9.0"}
+
+# The JIT build below compiles what was shipped. So installing only looks for each file's headers,
+# and takes the binary that is being tested.
+PREPROCESSOR = """
+import shutil, subprocess, sys
+binary, *command = sys.argv[1:]
+if "-shared" in command:
+    shutil.copy(binary, command[command.index("-o") + 1])
+else:
+    sys.exit(subprocess.call(["-E" if word == "-c" else word for word in command]))
+"""
 
 
 class Installation:
@@ -54,7 +67,10 @@ def installed(tmp_path_factory):
     options = ["--no-index", "--no-deps", "--no-cache-dir", "--target", installation.site]
     sdist = next(folder.glob("*.tar.gz"))
     pip = [sys.executable, "-m", "pip", "install", *options, sdist]
-    run(*pip, cwd=folder, **installation.variables)
+    (folder / "preprocessor.py").write_text(PREPROCESSOR)
+    compiler = [sys.executable, str(folder / "preprocessor.py"), add2._C.__file__]
+    command = f"{shlex.join(compiler)} {os.environ.get('CXX', 'c++')}"
+    run(*pip, cwd=folder, **installation.variables | {"CXX": command})
     return installation
 
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from support import ROOT, run
+from support import ROOT, WITHOUT_INLINING, run
 
 ROUTES = {
     "flat",
@@ -30,7 +30,8 @@ ROUTES = {
 def built(name, standard, folder):
     flags = "-Og -Wall -Werror -Wno-unknown-pragmas -ffp-contract=off -fno-strict-aliasing -pthread"
     sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} -std={standard} {flags} {sanitizers}")
+    flags += f" -std={standard} {sanitizers} {WITHOUT_INLINING}"
+    compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {flags}")
     run(*compiler, f"-I{ROOT / 'include'}", ROOT / f"tests/native/{name}.cpp", "-o", folder / name)
     return folder / name
 

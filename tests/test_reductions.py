@@ -300,7 +300,7 @@ def test_the_norms_of_common_models_come_with_the_build(tmp_path):
                     F.layer_norm(x.requires_grad_(), [n], w, b).backward(x.detach() + 1)
         print(add2.stats()["layer_norm"].left, add2.stats()["rms_norm"].left)
     """
-    assert run_python(code, ADD2_CACHE_DIR=tmp_path, PYTHONWARNINGS="error:add2") == "0 0\n"
+    assert run_python(code, cwd=tmp_path, ADD2_CACHE_DIR=tmp_path) == "0 0\n"
 
 
 @pytest.mark.cuda

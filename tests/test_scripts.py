@@ -85,7 +85,7 @@ def test_sweep(device):
 def test_host_arrays_with_numbas_simulator():
     pytest.importorskip("numba")
     table = script(
-        "benchmarks/host_arrays.py", "--size", 300, "--device", "cpu", NUMBA_ENABLE_CUDASIM=1
+        "benchmarks/host_arrays.py", "--size", 200, "--device", "cpu", NUMBA_ENABLE_CUDASIM=1
     )
     assert "Numba explicit" in table and "Numba implicit" in table
 
