@@ -302,10 +302,11 @@ def fuzz_fuse(device, seed, cases, keep_going=False, compiles=True):
         for case in range(seed, seed + cases):
             try:
                 counts[check_case(random.Random(case), device)] += 1
-            except AssertionError as error:
+            except (AssertionError, UserWarning) as error:
                 if not keep_going:
                     raise
-                counts["mismatched"] += 1
+                # A kernel that fails its self-check costs speed, and no bit.
+                counts["stepped aside" if isinstance(error, Warning) else "mismatched"] += 1
                 print(f"seed {case}: {error}", flush=True)
     return counts
 

@@ -10,14 +10,13 @@ import torch
 
 import add2
 import support
-from support import Appetite, assert_same, run_python, taking
-from test_enable_operators import REDUCING
+from support import Appetite, assert_same, reduces, run_python, taking
 
 
 def is_on(device):
     """Whether the dispatcher's table holds our kernel, which must be so for all forms or none."""
     rows = add2._C.takeover_forms().items()
-    forms = [x for name, own in rows if device == "cuda" or name not in REDUCING for x in own]
+    forms = [x for name, own in rows if device == "cuda" or not reduces(name) for x in own]
     tables = (torch._C._dispatch_dump(form).splitlines() for form in forms)
     (answer,) = {
         any(line.startswith(f"{device.upper()}:") and "takeover.cpp" in line for line in table)
