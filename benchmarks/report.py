@@ -30,7 +30,7 @@ def draw_chart() -> None:
     models, tokens = (Results.read(HERE / "data" / x) for x in ("models.json", "decode.json"))
     panels = {
         "A forward pass: enable() and fuse(model)": models,
-        'A token of generate: backend="add2"': tokens,
+        'A token of generate, or a forward pass: backend="add2"': tokens,
     }
     plot(panels, DOCS / "models.png")
 
