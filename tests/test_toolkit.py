@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from add2._build import recipe, toolkit
-from support import ROOT, run
+from support import ROOT, run, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts")
 
@@ -72,6 +72,16 @@ def test_nvcc_is_given_the_chosen_compiler_and_no_second_openmp_is_linked(prepar
     (script,) = (flag.removeprefix("-ccbin=") for flag in build.nvcc_flags if "-ccbin" in flag)
     assert script == os.environ["CXX"] and run(script, "-c") == "g++-13 -c\n"
     assert not any("openmp" in flag for flag in build.cxx_flags + build.link_flags)
+
+
+def test_a_torch_without_numpy_gets_one_for_the_build():
+    said = run_python("""
+        from add2._build import backend
+        print("numpy" in backend.get_requires_for_build_wheel())
+        backend._release = lambda name, real=backend._release: () if name == "numpy" else real(name)
+        print("numpy" in backend.get_requires_for_build_wheel())
+    """)
+    assert said.split() == ["False", "True"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -31,11 +31,13 @@ def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     missing = get_requires_for_build_sdist()
     if not shutil.which("ninja"):
         missing.append("ninja")
+    if not _release("numpy"):  # setup.py imports the add2 that it has built.
+        missing.append("numpy")
     if not _release("torch"):
         # The torch to come is a CUDA build on Linux, and there is no second chance to ask for nvcc.
         if sys.platform == "linux" and not toolkit.find(PYPI_CUDA):
             missing.append("cuda-toolkit[nvcc,cccl]")  # torch pins its version.
-        return [*missing, "torch>=2.11", "numpy"]
+        return [*missing, "torch>=2.11"]
     if _release("torch") < (2, 11):
         raise RuntimeError(f"add2 needs torch 2.11 or later, but found {metadata.version('torch')}")
 
