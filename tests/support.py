@@ -151,9 +151,9 @@ def run(*command, cwd=ROOT, timeout=900, **variables):
 
 
 def quick_compiler(folder):
-    """A CXX that does not optimise, which takes a third of the time. As ccache, it is a command."""
-    (folder / "unoptimised").write_text('"$@" -O0\n')
-    return f"sh {folder / 'unoptimised'} {os.environ.get('CXX', 'c++')}"
+    """A CXX that hardly optimises, which is quicker than not at all. As ccache, it is a command."""
+    (folder / "quick").write_text('"$@" -Og\n')
+    return f"sh {folder / 'quick'} {os.environ.get('CXX', 'c++')}"
 
 
 def run_python(code, *arguments, **options):
