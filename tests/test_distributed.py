@@ -75,8 +75,9 @@ def one_rank(rank, rendezvous):
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    ranks = torch.multiprocessing.spawn(
-        one_rank, ((tmp_path / "store").as_uri(),), nprocs=2, join=False
+    # A fork server's children do not finalise Python, during which gloo's threads can abort them.
+    ranks = torch.multiprocessing.start_processes(
+        one_rank, ((tmp_path / "store").as_uri(),), nprocs=2, join=False, start_method="forkserver"
     )
     while not ranks.join():
         pass
