@@ -122,7 +122,7 @@ def main() -> None:
         raise SystemExit("on the CPU, reductions are torch's")
     results = Results.start("cuda", memory_limit("cuda"))
     results.rows += [forward_row(x, options.compile) for x in with_progress(list(CASES), CASES)]
-    results.rows += [backward_row(n, x) for n in (96, 4096) for x in (True, False)]
+    results.rows += [backward_row(n, x) for n in (64, 96, 768, 4096, 8192) for x in (True, False)]
     results.rows.append(loss_row(options.compile))
     results.finish(options.json)
 

@@ -113,6 +113,14 @@ def operators_run(work):
     return [event.name for event in profile.events() if "::" in event.name]
 
 
+def gpu_kernels(work):
+    """The names of the kernels that ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events()]
+
+
 def kernels_run(work):
     """How often fuse launches its own kernels, once they have been compiled."""
     work()

@@ -8,7 +8,7 @@ import torch
 
 import add2
 from add2._build import toolkit
-from support import ROOT, assert_same, label, random, run, run_python, same_bits
+from support import ROOT, assert_same, gpu_kernels, label, random, run, run_python, same_bits
 from tables import LAYOUTS, each_operator, operands_for
 
 pytestmark = pytest.mark.cuda
@@ -73,10 +73,8 @@ def bfloats(*shape):
 
 
 def assert_added_by(route, a, b):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        total = add2.add(a, b)
-    assert any(f"cuda::{route}<" in event.name for event in profiler.events())
-    assert_same(total, a + b)
+    assert any(f"cuda::{route}<" in name for name in gpu_kernels(lambda: add2.add(a, b)))
+    assert_same(add2.add(a, b), a + b)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import add2
 from add2 import _runtime
 from support import (
     assert_same,
+    gpu_kernels,
     kernels_run,
     label,
     recording_everything,
@@ -108,9 +109,10 @@ def test_each_regime(name, dtype):
 @pytest.mark.parametrize("name", ["mean", "layer_norm", "rms_norm", "softmax"])
 def test_gradients(name, dtype):
     for length in (96, 768):
-        inputs = [torch.randn(x, device="cuda").to(dtype) for x in [(5, 9, length)] * 2 + [length]]
+        x, y, w = (torch.randn(x, device="cuda").to(dtype) for x in [(5, 9, length)] * 2 + [length])
+        inputs = x.requires_grad_(), y.requires_grad_(), w.requires_grad_("norm" not in name)
         with taking("cuda"):  # Or a small backward pass with nothing around it would be torch's.
-            names = assert_as_eager(CHAINS[name][0], [x.requires_grad_() for x in inputs])
+            names = assert_as_eager(CHAINS[name][0], inputs)
         assert any("backward" in x or x == "sum" for x in names if is_reduced([x]))
 
 
@@ -193,12 +195,43 @@ def test_one_element_of_each_row_is_picked_without_the_rest(reduction, device):
 
 
 @pytest.mark.cuda
-def test_a_target_out_of_range_is_an_error():
-    code = """
+@pytest.mark.parametrize("dtype", DTYPES, ids=label)
+@pytest.mark.parametrize(
+    ("batch", "rows_and_length", "is_ours"),
+    [
+        ((3, 7), (320, 320), True),
+        ((9,), (501, 499), True),
+        ((30_001,), (72,), True),
+        ((7,), (600, 600), False),
+        ((16,), (64, 64), False),
+    ],
+)
+def test_gather_with_one_index_for_a_batch(batch, rows_and_length, is_ours, dtype):
+    index = torch.randint(77, rows_and_length[::-1], device="cuda").transpose(0, -1)
+
+    def function(x):
+        return (x * 2).gather(-1, (index + 1).expand(*batch, *rows_and_length)) / 3
+
+    x = rows((*batch, *rows_and_length[:-1], 78), dtype)
+    assert_as_eager(function, [x])
+    ran = gpu_kernels(lambda: add2.fuse(function)(x))
+    assert any("add2::cuda::gather" in name for name in ran) == is_ours
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.nn.functional.cross_entropy(logits, targets)",
+        "logits.gather(1, targets.repeat(300).expand(99, -1)).sum()",
+    ],
+)
+def test_an_index_out_of_range_is_an_error(call):
+    code = f"""
         import add2, torch
         logits, targets = torch.randn(99, 20000, device="cuda"), torch.full((99,), 20000).cuda()
         try:
-            add2.fuse(lambda: torch.nn.functional.cross_entropy(logits, targets))().item()
+            add2.fuse(lambda: {call})().item()
         except RuntimeError as error:
             print("device-side assert" in str(error))
     """
@@ -215,6 +248,16 @@ def test_group_norm(shape, dtype):
     x[0, 0, 0, 0], x[0, 4:8], x[0, 9] = torch.inf, 0, 1e-30
     inputs = [x.requires_grad_(), w, b]
     assert "addcmul" in assert_as_eager(lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), inputs)
+
+
+@pytest.mark.cuda
+def test_two_slices_of_one_reduction():
+    def function(x, w):
+        halves = [*F.layer_norm(x, w.shape, w).chunk(2), *x.softmax(-1).chunk(2)]
+        return halves[0] * halves[1], halves[2] - halves[3]
+
+    inputs = [torch.randn(x, device="cuda") for x in ((64, 96), 96)]
+    assert is_reduced(assert_as_eager(function, inputs))
 
 
 def test_saved_statistics_cost_no_pass(device):
@@ -293,7 +336,7 @@ def test_the_norms_of_common_models_come_with_the_build(tmp_path):
             add2.stats(reset=True)
             for n in {*stock.LAYER_NORMS, *stock.RMS_NORMS}:
                 x = torch.ones(8, 4000, n, dtype=torch.bfloat16, device="cuda")
-                w, b = x[0, 0].clone(), x[0, 0].clone()
+                w, b = (x[0, 0].clone().requires_grad_() for _ in range(2))
                 if n in stock.RMS_NORMS:
                     F.rms_norm(x, [n], w)
                 else:

@@ -19,9 +19,9 @@ RMS_NORMS = (128, 2048, 4096)
 
 
 def recipes() -> Iterator[tuple[str, str]]:
-    aten, statistic = torch.ops.aten, torch.ones(32, 1)
+    aten = torch.ops.aten
     for length in {*LAYER_NORMS, *RMS_NORMS}:
-        x, grad = (torch.ones(32, length, dtype=torch.bfloat16) for _ in range(2))
+        x = torch.ones(32, length, dtype=torch.bfloat16)
         weight, bias = (torch.ones(length, dtype=torch.bfloat16) for _ in range(2))
         if length in RMS_NORMS:
             yield C.fuse_draft_norm(partial(aten._fused_rms_norm, x, [length], weight, 1e-6))
@@ -29,9 +29,7 @@ def recipes() -> Iterator[tuple[str, str]]:
             yield C.fuse_draft_norm(
                 partial(aten.native_layer_norm, x, [length], weight, bias, 1e-5)
             )
-            saved = x, [length], statistic, statistic.clone(), weight, bias
-            wanted = [True, False, False]
-            yield C.fuse_draft_norm(partial(aten.native_layer_norm_backward, grad, *saved, wanted))
+            yield from C.fuse_draft_norm_gradients(length)
 
 
 def main() -> None:
@@ -41,6 +39,6 @@ def main() -> None:
 
     shutil.rmtree(cache.STOCK, ignore_errors=True)
     cache.STOCK.mkdir()
-    orders = [(*recipe, x) for recipe in recipes() for x in C.cuda_architectures or ()]
+    orders = [(*recipe, x) for recipe in set(recipes()) for x in C.cuda_architectures or ()]
     with ThreadPoolExecutor() as threads:
         list(threads.map(build, *zip(*orders, strict=True)))

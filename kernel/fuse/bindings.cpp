@@ -25,7 +25,6 @@ std::pair<std::string, std::string> draft_norm(const py::function& norm) {
   const py::tuple results = (Watching(true), norm());
   std::vector<Piece> pieces;
   for (const py::handle result : results) {
-    if (result.is_none()) continue;
     const auto* const promised = PromisedTensor::of(THPVariable_Unpack(result.ptr()));
     TORCH_CHECK(promised, "add2: this norm is left to torch");
     pieces.push_back(piece_of(promised->promise()->node));
@@ -95,6 +94,11 @@ const OnImport bindings(+[](py::module_& module) {
   for (const Row& row : kRows) names.append(row.name);
   module.attr("fuse_operators") = names;
   module.def("fuse_draft_norm", draft_norm);
+  module.def("fuse_draft_norm_gradients", [](int length) {
+    const Locked locked;
+    return std::pair(NormGradients::one_pass(at::kBFloat16, length, /*centres=*/true).spelling(),
+                     NormGradients::pairing_off(at::kBFloat16).spelling());
+  });
   bind_log(module);
 
   // For the tests. Every kernel is then compiled and checked anew.

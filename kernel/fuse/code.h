@@ -2,6 +2,7 @@
 // number, so equal layers share a kernel, at any length.
 #pragma once
 
+#include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <array>
@@ -34,6 +35,10 @@ struct Instruction {
   cuda::Extent extent = {};  // Of a slot in a kernel that goes row by row.
   bool is_witness = false;   // A self-check is shown its value before it is rounded. See trial.h.
   std::array<uint16_t, kMaxInputs> input = {};
+
+  c10::ArrayRef<uint16_t> sources() const {
+    return {input.data(), kind == Kind::Cast ? 1u : inputs};
+  }
 };
 
 static_assert(std::has_unique_object_representations_v<Instruction>, "its bytes are a key");

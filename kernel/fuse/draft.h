@@ -91,10 +91,15 @@ class Draft {
   bool reduces() const { return reductions_ > 0; }
   bool is_rowwise() const { return code.back().kind == Kind::Rowwise; }
 
-  // The value of an argument of an operator that reduces; -1 if the kernel does not need it.
-  int place_of(const Invocation& invocation, int argument) const {
-    for (const auto& [own, number, place] : arguments_) {
-      if (own == &invocation && number == argument) return place;
+  // The value of an argument of an operator that reduces; -1 if `result` does not depend on it. The
+  // operator may have been inlined several times, for slices of its result.
+  int place_of(const Invocation& invocation, int argument, int result) const {
+    std::vector<bool> is_behind(result + 1);
+    for (int place = result; place >= 0; --place) {
+      if (place < result && !is_behind[place]) continue;
+      const std::tuple wanted(&invocation, argument, place);
+      if (std::count(arguments_.begin(), arguments_.end(), wanted)) return place;
+      for (const int source : code[place].sources()) is_behind[source] = true;
     }
     return -1;
   }
@@ -299,9 +304,9 @@ class Draft {
     int streams = 0;
     for (size_t place = code.size(); place-- > 0;) {
       Instruction& it = code[place];
-      const int sources = it.kind == Kind::Cast ? 1 : it.inputs;
-      for (int i = 0; i < sources && (is_reduced[place] || it.kind == Kind::Reduce); ++i)
-        is_reduced[it.input[i]] = true;
+      if (is_reduced[place] || it.kind == Kind::Reduce) {
+        for (const int source : it.sources()) is_reduced[source] = true;
+      }
       if (it.kind != Kind::Load && it.kind != Kind::Store) continue;
       const Access& access = (it.kind == Kind::Load ? inputs : outputs)[it.slot];
       const bool is_shared = it.kind == Kind::Load && !is_reduced[place] && is_per_column(access);

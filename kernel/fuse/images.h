@@ -32,7 +32,7 @@ class Images : public Spelling {
     // Only a large one is worth a transposition. One that is a matrix product in either layout
     // never is.
     const bool is_product = terms == x.size(1) && c10::multiply_integers(stride) == 1;
-    if ((is_product || is_small(x, /*to_transpose=*/true)) && !comes_channels_last(x)) return false;
+    if ((is_product || is_small(x, /*millions=*/8)) && !comes_channels_last(x)) return false;
 
     // cuDNN chooses a kernel for each layout by all of this, and torch keeps it for the thread.
     // The two mostly add in one order.
@@ -102,13 +102,10 @@ class Images : public Spelling {
   // A check could hardly tell two orders of fewer apart.
   static constexpr int64_t kFewestTerms = 16;
 
-  bool has_bias() const { return arguments_[2].isTensor() && tensor(2).defined(); }
+  // As good as a new tensor's, for all that cuDNN cares.
+  static constexpr int kAlignment = 32;
 
-  // The GPU would be done before the host had recorded the steps.
-  static bool is_small(const Tensor& x, bool to_transpose = false) {
-    return takeover::minds_speed() &&
-           x.numel() < (to_transpose ? 8 : 2) * cuda::tuning::kCompiledAbove;
-  }
+  bool has_bias() const { return arguments_[2].isTensor() && tensor(2).defined(); }
 
   // Whether it has yet to be computed, from an image whose channels come last.
   static bool comes_channels_last(const Tensor& x) {
@@ -129,18 +126,11 @@ class Images : public Spelling {
     return x.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
   }
 
-  // As well as a new tensor, for all that cuDNN cares.
-  static bool is_aligned(const Tensor& x) {
-    constexpr int kAlignment = 32;
-    const int64_t start =
-        PromisedTensor::of(x) ? x.storage_offset() * x.element_size() : Range(x, 0).begin;
-    return start % kAlignment == 0;
-  }
-
   // Whether it is an image, or a video, whose channels come first.
   static bool is_planar(const Tensor& x) {
-    return (x.dim() == 4 || x.dim() == 5) && is_dense_float(x) && is_aligned(x) && x.size(1) > 1 &&
-           x.numel() < INT32_MAX && x.suggest_memory_format() == at::MemoryFormat::Contiguous;
+    return (x.dim() == 4 || x.dim() == 5) && is_dense_float(x) && is_aligned(x, kAlignment) &&
+           x.size(1) > 1 && x.numel() < INT32_MAX &&
+           x.suggest_memory_format() == at::MemoryFormat::Contiguous;
   }
 
   // A view that is made below autograd has a version of its own, which would hide a later write.
@@ -214,7 +204,7 @@ class Images : public Spelling {
     if (!source || source->node->step || !step.result.is_same(Layout::of(x))) return {};
     const Tensor original = source->layout.on(source->node->storage);
     const bool fits = original.dtype() == x.dtype() && original.sizes() == x.sizes() &&
-                      original.is_contiguous(channels_last(x)) && is_aligned(original);
+                      original.is_contiguous(channels_last(x)) && is_aligned(original, kAlignment);
     return fits ? original : Tensor();
   }
 

@@ -8,7 +8,8 @@
 #include <torch/library.h>
 
 #include "images.h"
-#include "long_rows.h"
+#include "norm_gradients.h"
+#include "picking.h"
 #include "reductions.h"
 
 namespace add2::fuse {
@@ -27,8 +28,9 @@ class Recorder {
       const Watching paused(false);
       const Call call(Call::Kind::Function);
       // Ours has nothing on torch's kernel for one long softmax.
-      const Results results =
-          reduce(op, known, stack, &call, /*may_be_spelled=*/!known.in_short_rows);
+      const bool is_softmax = known.in_short_rows == &Reductions::softmax ||
+                              known.in_short_rows == &Reductions::log_softmax;
+      const Results results = reduce(op, known, stack, &call, /*may_be_spelled=*/!is_softmax);
       if (results.empty()) return false;
       TensorRefs due;
       for (const Tensor& result : results) due.push_back(&result);
@@ -148,23 +150,25 @@ class Recorder {
         {"aten::mean.dim", {&Reductions::mean, nullptr}},
         {"aten::amax", {&Reductions::amax, nullptr}},
         {"aten::native_layer_norm", {&Reductions::layer_norm, nullptr}},
-        {"aten::native_layer_norm_backward", {&Reductions::layer_norm_backward, nullptr}},
+        {"aten::native_layer_norm_backward",
+         {&Reductions::layer_norm_backward, spell<NormGradients, &NormGradients::layer_norm>}},
         {"aten::_fused_rms_norm", {&Reductions::rms_norm, nullptr}},
-        {"aten::_fused_rms_norm_backward", {&Reductions::rms_norm_backward, nullptr}},
+        {"aten::_fused_rms_norm_backward",
+         {&Reductions::rms_norm_backward, spell<NormGradients, &NormGradients::rms_norm>}},
         {"aten::_softmax", {&Reductions::softmax, spell<LongRows, &LongRows::softmax>}},
         {"aten::_safe_softmax", {&Reductions::safe_softmax, nullptr}},
         {"aten::_softmax_backward_data", {&Reductions::softmax_backward, nullptr}},
         {"aten::_log_softmax", {&Reductions::log_softmax, spell<LongRows, &LongRows::log_softmax>}},
         {"aten::_log_softmax_backward_data",
-         {nullptr, spell<LongRows, &LongRows::log_softmax_backward>}},
+         {nullptr, spell<Picking, &Picking::log_softmax_backward>}},
         {"aten::native_group_norm", {nullptr, spell<LongRows, &LongRows::group_norm>}},
         {"aten::native_batch_norm", {nullptr, spell<Images, &Images::batch_norm>}},
         {"aten::convolution", {nullptr, spell<Images, &Images::convolution>}},
         {"aten::max_pool2d", {nullptr, spell<Images, &Images::max_pool>}},
-        {"aten::gather", {nullptr, spell<LongRows, &LongRows::gather>}},
-        {"aten::gather_backward", {nullptr, spell<LongRows, &LongRows::gather_backward>}},
-        {"aten::nll_loss_forward", {nullptr, spell<LongRows, &LongRows::nll_loss>}},
-        {"aten::nll_loss_backward", {nullptr, spell<LongRows, &LongRows::nll_loss_backward>}},
+        {"aten::gather", {nullptr, spell<Picking, &Picking::gather>}},
+        {"aten::gather_backward", {nullptr, spell<Picking, &Picking::gather_backward>}},
+        {"aten::nll_loss_forward", {nullptr, spell<Picking, &Picking::nll_loss>}},
+        {"aten::nll_loss_backward", {nullptr, spell<Picking, &Picking::nll_loss_backward>}},
     };
     if (const auto found = kAll.find(name); found != kAll.end())
       std::tie(known.in_short_rows, known.spelled) = found->second;

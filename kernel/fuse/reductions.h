@@ -88,28 +88,13 @@ class Reductions {
     return copy;
   }
 
-  // The weights' gradients are sums down the columns, which torch is left to make.
+  // For the input's gradient alone. See norm_gradients.h.
   bool norm_backward(int mean, int inverse, int weight) {
     const c10::List<bool> wanted = arguments_.back().toBoolList();
-    if (!wanted[0] || !is_norm(1, 2, {weight}) || !is_like_rows(0) || !is_aligned(0, 4))
-      return false;
+    if (!wanted[0] || std::count(wanted.begin(), wanted.end(), true) > 1) return false;
+    if (!is_norm(1, 2, {weight}) || !is_like_rows(0) || !is_aligned(0, 4)) return false;
     if (!has(weight) || !is_statistic(inverse) || (mean >= 0 && !is_statistic(mean))) return false;
-    c10::List<bool> others = wanted.copy(), first = wanted.copy();
-    others[0] = false;
-    for (size_t i = 1; i < wanted.size(); ++i) first[i] = false;
-    torch::jit::Stack by_torch(wanted.size());
-    if (std::any_of(others.begin(), others.end(), [](bool x) { return x; })) {
-      by_torch = arguments_.vec();
-      by_torch.back() = others;
-      TensorRefs read;
-      for (const c10::IValue& argument : arguments_) {
-        if (argument.isTensor()) read.push_back(&argument.toTensor());
-      }
-      Tape::get().make_way(read, {});
-      Tape::by_torch([&] { op_.callBoxed(by_torch); });
-    }
-
-    if (!begin({0, 1, mean, inverse, weight}, arguments_.size() - 1, first)) return false;
+    if (!begin({0, 1, mean, inverse, weight})) return false;
     const Operand &grad = given_[0], &x = given_[1];
     const Operand centred =
         mean < 0 ? x : apply("Difference", {x, given_[mean]}, Shape::Whole, at::kFloat);
@@ -119,8 +104,7 @@ class Reductions {
     const Operand sum = mean < 0 ? Operand() : reduce(order("Sum", 32, 4, 4), {weighted});
     finish({apply("NormBackward", {grad, centred, given_[inverse], given_[weight], second, sum},
                   Shape::Whole, dtype(), 0, {double(length())})});
-    for (size_t i = 1; i < wanted.size(); ++i)
-      results.push_back(by_torch[i].toOptional<Tensor>().value_or(Tensor()));
+    results.resize(wanted.size());
     return true;
   }
 

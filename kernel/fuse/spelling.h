@@ -31,6 +31,32 @@ class Spelling {
            of.dim() > 1 && tensor(i).sizes() == at::IntArrayRef(of.size(dim));
   }
 
+  static bool is_aligned(const Tensor& x, int bytes) {
+    const int64_t start =
+        PromisedTensor::of(x) ? x.storage_offset() * x.element_size() : Range(x, 0).begin;
+    return start % bytes == 0;
+  }
+
+  // The GPU would be done before the host had recorded the steps.
+  static bool is_small(const Tensor& x, int64_t millions = 2) {
+    return takeover::minds_speed() && x.numel() < millions * cuda::tuning::kCompiledAbove;
+  }
+
+  // A template in a header of add2/device/, for a dtype and some numbers.
+  static CompiledKernel& kernel(const char* header, const char* name, at::ScalarType dtype,
+                                std::vector<int> numbers = {}) {
+    static auto& all = *new std::map<std::tuple<std::string_view, at::ScalarType, std::vector<int>>,
+                                     std::optional<CompiledKernel>>;
+    auto& found = all[{name, dtype, numbers}];
+    if (found) return *found;
+    std::string full = c10::str("add2::cuda::", name, "<add2::Stored");
+    for (const int number : numbers) full += c10::str(", ", number);
+    return found.emplace(
+        c10::str("#include \"add2/device/", header, "\"\nnamespace add2 { using Stored = ",
+                 add2::name_of(*engine_dtype(dtype)), "; }\n"),
+        full + ">");
+  }
+
   template <class Body>
   static auto recorded(const Body& body) -> decltype(body()) {
     const Watching watching(takeover::errand == takeover::Errand::None);
@@ -78,10 +104,11 @@ class Spelling {
       const Results ours = run(stack);
       op_.callBoxed(stack);
       for (size_t i = 0; i < ours.size(); ++i) {
+        if (!ours[i].defined()) continue;
         const Tensor& torchs = stack[i].toTensor();
-        const bool is_small = torchs.numel() <= cuda::tuning::kCompiledAbove;
+        const bool is_light = torchs.numel() <= cuda::tuning::kCompiledAbove;
         if (ours[i].dtype() != torchs.dtype() || ours[i].sizes() != torchs.sizes() ||
-            !have_same_bits(ours[i], torchs, /*is_self_check=*/is_small))
+            !have_same_bits(ours[i], torchs, /*is_self_check=*/is_light))
           return "differs from torch, and steps aside";
       }
     } catch (const NoKernel& missing) {

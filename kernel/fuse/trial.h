@@ -14,7 +14,7 @@ class Trial {
       : code_(draft.code), numbers_(draft.numbers), calls_(code_.size()) {
     for (size_t place = 0; place < code_.size(); ++place) {
       const Step* const step = draft.origins[place];
-      if (step && !step->is_hidden()) calls_[place] = call_of(*step, code_[place], draft);
+      if (step && !step->is_hidden()) calls_[place] = call_of(*step, place, draft);
     }
     if (!draft.is_rowwise()) return;
     length_ = std::min<int64_t>(draft.sizes.back(), cuda::kLongestRow);
@@ -76,14 +76,15 @@ class Trial {
     int output = 0;
   };
 
-  static Call call_of(const Step& step, const Instruction& it, const Draft& draft) {
+  static Call call_of(const Step& step, int place, const Draft& draft) {
+    const Instruction& it = draft.code[place];
     if (it.kind != Kind::Apply && !step.invocation->is_rowwise) return {};
     Call call{step.invocation};
     call.output = step.output;
     for (const Operand& operand : step.operands) {
       call.operands.push_back({{}, operand.argument});
       call.arguments.push_back(
-          {draft.place_of(*step.invocation, operand.argument), false, operand.layout.sizes});
+          {draft.place_of(*step.invocation, operand.argument, place), false, operand.layout.sizes});
     }
     const auto& inputs = std::get<Pointwise>(step.formula).inputs;
     for (size_t i = 0; i < inputs.size() && !step.invocation->is_rowwise; ++i) {
@@ -205,15 +206,14 @@ class Trial {
   static Tensor result_of(const Call& call, const Instruction& it,
                           const std::vector<Tensor>& values, const Probe& probe,
                           bool widens = false) {
-    const auto is_known = [&](int place) { return 0 <= place && place < int(values.size()); };
     at::DimVector shape;
     for (const Call::Argument& argument : call.arguments) {
-      if (is_known(argument.place))
+      if (argument.place >= 0)
         shape = at::infer_size_dimvector(shape, values[argument.place].sizes());
     }
     const auto operand = [&](int i) {
       const auto& [place, is_cast, sizes] = call.arguments[i];
-      if (!is_known(place)) return Tensor();
+      if (place < 0) return Tensor();
       // These all have dimensions, which the call's own may not have had. So they are promoted
       // here.
       if (!call.invocation->is_rowwise)

@@ -14,6 +14,8 @@ class CompiledKernel {
   CompiledKernel(std::string source, std::string name)
       : spelling_(std::move(source), std::move(name)) {}
 
+  const std::pair<std::string, std::string>& spelling() const { return spelling_; }
+
   Recipe recipe([[maybe_unused]] at::Device device) const {
     Recipe recipe{spelling_.first, spelling_.second};
 #ifdef ADD2_WITH_CUDA

@@ -25,7 +25,8 @@ inline std::optional<std::tuple<Tensor, Tensor, Tensor>> batch_norm(
   column[0] = input.size(1);
   c10::SmallVector<Tensor, 4> columns;
   for (const Tensor* given : {&*mean, &*variance, &*weight, &*bias}) {
-    if (given->sizes() != at::IntArrayRef(column[0]) || !given->is_contiguous())
+    if (!given->defined() || given->sizes() != at::IntArrayRef(column[0]) ||
+        !given->is_contiguous())
       return std::nullopt;
     columns.push_back(given->view(column));
   }

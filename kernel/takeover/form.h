@@ -16,7 +16,7 @@ void for_each_tensor(const T& argument, const Body& body) {
   } else if constexpr (std::is_same_v<T, at::TensorList> || std::is_same_v<T, at::ITensorListRef>) {
     for (const Tensor& tensor : argument) body(tensor);
   } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
-    if (argument) body(*argument);
+    if (argument && argument->defined()) body(*argument);  // autograd saves None as undefined.
   }
 }
 

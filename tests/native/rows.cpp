@@ -4,12 +4,15 @@
 #include "threads.h"
 // clang-format on
 
+#include <cassert>
 #include <cstdio>
 #include <random>
 #include <utility>
 
 #include "add2/cuda/rowwise.h"
+#include "add2/device/gather.h"
 #include "add2/device/long_rows.h"
+#include "add2/device/norm_gradients.h"
 #include "add2/device/rowwise.h"
 #include "add2/functors/norms.h"
 
@@ -50,13 +53,14 @@ auto over_threads(int width, int height, const OfThread& of_thread) {
 }
 
 template <class Kind, int Width, int Height, int Vector, int Accumulators>
-uint64_t by_torch(Order<Kind, Width, Height, Vector, Accumulators>, const float* row, int length) {
+uint64_t by_torch(Order<Kind, Width, Height, Vector, Accumulators>, const float* row, int length,
+                  float scale = 1.5f) {
   const auto of_thread = [&](int t) {
     Kind accumulator[Accumulators];
     int pushed = 0;
     for (int first = t * Vector; first < length; first += Width * Height * Vector) {
       for (int e = 0; e < Vector; ++e, ++pushed)
-        accumulator[pushed % Accumulators].push(row[first + e], {1.f / (pushed + 1), 1.5f});
+        accumulator[pushed % Accumulators].push(row[first + e], {1.f / (pushed + 1), scale});
     }
     for (int a = 1; a < Accumulators; ++a) accumulator[0].absorb(accumulator[a]);
     return accumulator[0];
@@ -155,6 +159,73 @@ void check_group_moments(int length) {
   require(ours.mean == torchs.mean && ours.squares == torchs.squares, "group_norm", length);
 }
 
+template <int Length>
+void check_norm_gradients(uint32_t rows, Chains chains) {
+  constexpr RowShape kShape = row_shape(Length, 4, /*streams=*/1, /*reduces=*/true);
+  std::vector<float> grad = random_values(rows * Length), x = random_values(rows * Length),
+                     means = random_values(rows), inverses = random_values(rows),
+                     weights = random_values(Length), result(x.size()),
+                     sums(2 * chains.count * Length);
+  RowwiseArguments<6> arguments{Length, 1, rows};
+  int k = 0;
+  for (auto* operand : {&result, &grad, &x, &means, &inverses, &weights})
+    arguments.operand[k++] = {reinterpret_cast<char*>(operand->data()),
+                              {operand == &weights ? 0 : uint32_t(operand->size() / rows)}};
+  const Crew crew = Crew::of(chains, Length, sizeof(float), kShape.block_threads(), 16);
+  run_grid(chains.count * crew.blocks, kShape.block_threads(), [&] {
+    norm_gradients<float, true, Length, 4, kShape.threads, kShape.packs, kShape.sure>(
+        arguments, chains, crew, reinterpret_cast<char*>(sums.data()), false);
+  });
+
+  std::vector<float> expected(sums.size());
+  for (uint32_t r = 0; r < rows; ++r) {
+    float weighted[Length], products[Length];
+    float* const own = &expected[(r >> chains.tile_bits) % chains.count * Length];
+    for (int i = 0; i < Length; ++i) {
+      const float g = grad[r * Length + i], centred = x[r * Length + i] - means[r];
+      weighted[i] = g * weights[i], products[i] = weighted[i] * centred;
+      own[i] = std::fma(g * centred, inverses[r], own[i]), own[chains.count * Length + i] += g;
+    }
+    const auto sum = [&](auto order, const float* terms) {
+      return bit_cast<float>(uint32_t(by_torch(order, terms, Length, inverses[r])));
+    };
+    const float last = NormBackward{{}, Scalar(Length)}(
+        grad[(r + 1) * Length - 1], x[(r + 1) * Length - 1] - means[r], inverses[r], weights.back(),
+        sum(Order<ScaledSum, 32, 4, 4>(), products), sum(Order<Sum, 32, 4, 4>(), weighted));
+    require(result[(r + 1) * Length - 1] == last, "an input's gradient", Length);
+  }
+  require(sums == expected, "a chain", Length);
+  if (chains.count != Chains::kFew) return;
+
+  float totals[2][Length];
+  run_grid(ceil_div(2 * Length, 64), 64,
+           [&] { pair_off_chains(totals[0], totals[1], sums.data(), Length); });
+  for (int i = 0; i < 2 * Length; ++i) {
+    const auto of_chain = [&](int c) {
+      return Sum{sums[(i / Length * Chains::kFew + c) * Length + i % Length]};
+    };
+    require(totals[i / Length][i % Length] == over_threads(Chains::kFew, 1, of_chain).value,
+            "a weight's gradient", Length);
+  }
+}
+
+template <int Width>
+void check_gather() {
+  constexpr int kBatch = 5, kRows = 6, kSource = 9, kLength = 10;
+  const std::vector<float> source = random_values(kBatch * kRows * kSource);
+  std::vector<float> result(kBatch * kRows * kLength);
+  std::vector<int64_t> index(kRows * kLength);
+  for (size_t i = 0; i < index.size(); ++i) index[i] = i * i % kSource;
+  run_grid(ceil_div(index.size() / Width * ceil_div(kBatch, 2), 32), 32, [&] {
+    gather<float, Width, 2, 32>(reinterpret_cast<char*>(result.data()),
+                                reinterpret_cast<const char*>(source.data()), index.data(), kBatch,
+                                kRows, kSource, kLength);
+  });
+  for (size_t i = 0; i < result.size(); ++i)
+    require(result[i] == source[i / kLength * kSource + index[i % index.size()]], "gather",
+            kLength);
+}
+
 // Parts of every size, and those that put the quotient next to a tie.
 void check_shares(int count) {
   std::mt19937 bits;
@@ -179,6 +250,9 @@ int main() {
   check_rows<Order<Sum, 16, 1, 1, 4>, 31, 1>(), check_rows<Order<Sum, 32, 1, 8, 8>, 1000>();
   check_rows<Order<Sum, 256, 1, 4, 4>, 1024>(), check_rows<Order<Sum, 32, 16, 4, 4>, 8192>();
   check_rows<LayerNorm, 64, 4, 0>(), check_rows<LayerNorm, 5000, 4, 0>();
+  check_norm_gradients<36>(1301, Chains::of(1301, 36, 16));
+  check_norm_gradients<516>(75, {/*count=*/2, /*tile_bits=*/5, /*tiles=*/3});
+  check_gather<1>(), check_gather<4>();
   check_shares(1'000'000), check_softmax_statistics(20'001), check_group_moments(50'003);
   printf("%d %d\n", compared, order_mattered);
 }

@@ -19,7 +19,7 @@ struct Coordinate {
 };
 
 inline thread_local Coordinate threadIdx, blockIdx;
-inline Coordinate gridDim;
+inline Coordinate gridDim, blockDim;
 
 struct Warp {
   std::barrier<> barrier{32};
@@ -53,7 +53,7 @@ void run_grid(uint32_t blocks, int threads, const Kernel& kernel) {
   std::barrier<> barrier(threads);
   std::deque<Warp> warps(threads / 32);
   std::vector<std::jthread> running;
-  gridDim.x = blocks, block_barrier = &barrier;
+  gridDim.x = blocks, blockDim.x = threads, block_barrier = &barrier;
   for (int t = 0; t < threads; ++t) {
     running.emplace_back([&, t] {
       threadIdx.x = t, own_warp = &warps[t / 32];

@@ -107,6 +107,17 @@ __device__ __forceinline__ State over_lanes(State state, int lanes = 32) {
   return state;
 }
 
+// The same within one thread.
+template <class State, int N>
+__device__ __forceinline__ State paired_off(State (&states)[N]) {
+  static_for<1, 1 + ceil_log2(N)>([&](auto level) {
+    constexpr int kHalf = N >> decltype(level)::value;
+    ADD2_UNROLL
+    for (int i = 0; i < kHalf; ++i) states[i].absorb(states[i + kHalf]);
+  });
+  return states[0];
+}
+
 // Where term i of a row lies in shared memory. The gaps spread a warp's packs over the banks.
 ADD2_FN constexpr uint32_t spaced(uint32_t i) { return i + i / 32 * 4; }
 
@@ -159,12 +170,7 @@ struct Order {
           if ((i * kSize + lane % kSize) % 32) played[i].leave_lane();
         }
       }
-      static_for<1, 1 + ceil_log2(kPlayed)>([&](auto level) {
-        constexpr int kHalf = kPlayed >> decltype(level)::value;
-        ADD2_UNROLL
-        for (int i = 0; i < kHalf; ++i) played[i].absorb(played[i + kHalf]);
-      });
-      return over_lanes(played[0], kSize);
+      return over_lanes(paired_off(played), kSize);
     }
 
     // Of the teams' results, which lie so many lanes apart.

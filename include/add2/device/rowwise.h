@@ -26,7 +26,6 @@ template <class Program, int Width, int Threads, int Packs, int Sure>
 class Rowwise {
   static constexpr RowShape kShape{Width, Threads, Packs, Sure};
   static constexpr int kLeast = kShape.least(), kMost = clamped(kShape.most(), 0, kLongestRow);
-  static constexpr int kRows = kShape.block_rows();
   static constexpr int kLanes = clamped(Threads, 1, 32), kWarps = Threads / kLanes;
   static constexpr int kOutputs = Program::kOutputs, kOperands = Program::kOperands;
 
@@ -41,12 +40,14 @@ class Rowwise {
 
  public:
   using Arguments = RowwiseArguments<kOperands>;
-  static constexpr int kThreads = kShape.block_threads();
+  static constexpr int kThreads = kShape.block_threads(), kRows = kShape.block_rows();
 
-  __device__ __forceinline__ Rowwise(const Arguments& arguments, const Program& program)
+  // `row_for(i)` is the block's i-th row, which may lie past the end.
+  template <class RowFor>
+  __device__ __forceinline__ Rowwise(const Arguments& arguments, const Program& program,
+                                     const RowFor& row_for)
       : arguments_(arguments), program_(program) {
-    const uint32_t block = arguments.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    const uint32_t wanted = block * kRows + place_, part = at_most(wanted, arguments.all_parts - 1);
+    const uint32_t wanted = row_for(place_), part = at_most(wanted, arguments.all_parts - 1);
     const bool is_cut = Program::kReductions == 0 && arguments.parts > 1;
     has_row_ = wanted == part;
     row_ = is_cut ? arguments.by_parts.quotient(part) : part;
@@ -210,9 +211,11 @@ template <class Program, int... Shape>
 __global__ void __launch_bounds__(Rowwise<Program, Shape...>::kThreads)
     rowwise(const __grid_constant__ RowwiseArguments<Program::kOperands> arguments,
             const __grid_constant__ Program program) {
-  Rowwise<Program, Shape...> block(arguments, program);
+  using Rows = Rowwise<Program, Shape...>;
+  const uint32_t block = arguments.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  Rows rows(arguments, program, [&](uint32_t i) { return block * Rows::kRows + i; });
   wait_for_kernel_before();
-  block.run();
+  rows.run();
 }
 
 }  // namespace add2::cuda
