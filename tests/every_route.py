@@ -11,6 +11,7 @@ import add2
 from support import random, same_bits, taking
 from tables import LAYOUTS, OPERATORS, operands_for
 from test_enable_operators import CALLS
+from test_norm_gradients import NORMS, drawn
 from test_reductions import CHAINS, assert_as_eager, rows
 
 PAIRS = [
@@ -64,5 +65,11 @@ image, weight = (
     random((32,), torch.bfloat16, "cuda"),
 )
 assert_as_eager(lambda x, w: torch.group_norm(x, 32, w, w), [image, weight])
+for shape in ((1031, 100), (300, 4096), (66_001, 36)):
+    with taking("cuda", verify=True):
+        x, w, b, grad = drawn(shape, torch.bfloat16)
+        NORMS["layer_norm"](*(each.requires_grad_() for each in (x, w, b))).backward(grad)
+index = torch.randint(77, (501, 499), device="cuda").expand(9, -1, -1)
+assert_as_eager(lambda x: x.gather(-1, index), [rows((9, 501, 77), torch.bfloat16)])
 
 print(f"{len(LAYOUTS)} layouts, the lists, the rows and all that enable() takes agree with torch")

@@ -214,6 +214,8 @@ def test_gather_with_one_index_for_a_batch(batch, rows_and_length, is_ours, dtyp
 
     x = rows((*batch, *rows_and_length[:-1], 78), dtype)
     assert_as_eager(function, [x])
+    with pytest.raises(RuntimeError, match="same number of dimensions"):
+        add2.fuse(torch.gather)(x, -1, index.flatten()[0])
     ran = gpu_kernels(lambda: add2.fuse(function)(x))
     assert any("add2::cuda::gather" in name for name in ran) == is_ours
 

@@ -1,6 +1,5 @@
-// The backward pass of layer_norm and rms_norm, where the weights want gradients too. Those are
-// sums down the columns, which no step can be, so one kernel of its own makes all the results at
-// once.
+// The backward pass of layer_norm and rms_norm, where the weights want gradients too. No step can
+// be a sum down the columns, so one kernel of its own makes all the results at once.
 #pragma once
 
 #include "add2/device/chains.h"

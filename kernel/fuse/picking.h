@@ -160,9 +160,12 @@ class Picking : public LongRows {
 
   // ---- One index for a whole batch
 
+  static constexpr int kThreads = 256, kItems = 8;  // For a block, and for a thread.
+
   bool gather_for_batch() {
     const Tensor &self = tensor(0), &index = tensor(2);
     if (!self.is_cuda() || !is_dense_float(self) || !is_index(index, self) || self.dim() < 2 ||
+        index.dim() != self.dim() ||
         with_one_column(index.sizes()) != with_one_column(self.sizes()) ||
         std::max(self.numel(), index.numel()) >= INT32_MAX)
       return false;
@@ -201,8 +204,6 @@ class Picking : public LongRows {
                uint32_t(shared.numel() / length), uint32_t(self.size(-1)), length);
     return result;
   }
-
-  static constexpr int kThreads = 256, kItems = 8;
 };
 
 }  // namespace add2::fuse

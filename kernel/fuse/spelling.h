@@ -106,9 +106,9 @@ class Spelling {
       for (size_t i = 0; i < ours.size(); ++i) {
         if (!ours[i].defined()) continue;
         const Tensor& torchs = stack[i].toTensor();
-        const bool is_light = torchs.numel() <= cuda::tuning::kCompiledAbove;
+        const bool goes_to_cpu = torchs.numel() <= cuda::tuning::kCompiledAbove;
         if (ours[i].dtype() != torchs.dtype() || ours[i].sizes() != torchs.sizes() ||
-            !have_same_bits(ours[i], torchs, /*is_self_check=*/is_light))
+            !have_same_bits(ours[i], torchs, /*is_self_check=*/goes_to_cpu))
           return "differs from torch, and steps aside";
       }
     } catch (const NoKernel& missing) {

@@ -8,8 +8,9 @@ namespace add2::cuda {
 
 // `streams` is the number of inputs that come from memory, and not from the cache.
 constexpr RowShape row_shape(int64_t length, int width, int streams, bool reduces) {
-  const int wanted_packs = width == 1 ? 8 : streams > 1 ? 3 : 4;
   const int64_t count = length / width;
+  // Only one block of 512 threads may fit, which on an H100 slows a norm's gradient by a third.
+  const int wanted_packs = width == 1 ? 8 : streams > 1 && count <= 3 * 256 ? 3 : 4;
   const int threads =
       clamped(1 << ceil_log2(ceil_div(count, wanted_packs)), 4, reduces ? 512 : kRowBlock);
   const int needed = ceil_div(count, threads);
