@@ -97,17 +97,24 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
 
 
 @pytest.mark.parametrize(
-    "kernel", ["softmax_statistics<{}, 4>", "group_moments<{}, 1>", "group_scales<{}>"]
+    ("header", "kernel"),
+    [
+        ("long_rows", "softmax_statistics<{}, 4>"),
+        ("long_rows", "group_moments<{}, 1>"),
+        ("long_rows", "group_scales<{}>"),
+        ("norm_gradients", "norm_gradients<{}, false, 100, 4, 8, 4, 3>"),
+        ("gather", "gather<{}, 8, 8, 256>"),
+    ],
 )
-def test_the_kernels_of_long_rows_compile(kernel):
+def test_the_kernels_outside_the_routes_compile(header, kernel):
     name = "add2::cuda::" + kernel.format("add2::BFloat16")
-    assert _runtime.for_cuda('#include "add2/device/long_rows.h"', name, 90)
+    assert _runtime.for_cuda(f'#include "add2/device/{header}.h"', name, 75)
 
 
 def test_the_build_has_stocked_the_common_norms(monkeypatch):
     monkeypatch.delattr(_runtime.nvrtc, "build")
     recipes = set(stock.recipes())
-    assert len(recipes) == 2 * len(stock.LAYER_NORMS) + len(stock.RMS_NORMS)
+    assert len(recipes) == 2 * len(stock.LAYER_NORMS) + len(stock.RMS_NORMS) + 1  # Pairing off.
     for source, kernel in recipes:
         assert _runtime.for_cuda(source, kernel, add2._C.cuda_architectures[-1])
 
