@@ -85,6 +85,7 @@ def test_every_operator_that_fuse_records_compiles():
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_chain_that_reduces_compiles_with_its_gradients(name):
     inputs = [torch.randn(x, requires_grad=True) for x in ((20, 256), (20, 256), 256)]
+    inputs[2].requires_grad_("layer_norm" not in name)  # Or the backward pass would be no step.
     function = (
         CHAINS[name][0] if name != "rms_norm" else CHAINS["mean"][0]
     )  # A CPU has no such kernel.
@@ -92,6 +93,7 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
         log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs), int)
         sources = [kernel.source for kernel in log.kernels if "Orders" in kernel.source]
     assert sources
+    assert ("NormBackward" in "".join(sources[:2])) == (name == "layer_norm")
     for source, shape in zip(sources, ("4, 16, 4, 4", "1, 64, 6, 4"), strict=False):
         assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {shape}>", 75)
 
