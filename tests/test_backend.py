@@ -1,17 +1,20 @@
-"""torch.compile(backend="add2") returns what the uncompiled function returns."""
+"""torch.compile(backend="add2") runs the operators that the uncompiled function runs.
 
-import gc
-import logging
+test_replay.py has the CUDA graphs of the mode "reduce-overhead".
+"""
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import EagerAndRecordGraphs
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import add2
-from add2._backend import replayed
-from support import assert_same, operators_run, run_python
+from add2._backend import compile_graph
+from add2._backend.capture import Capture
+from support import assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -19,22 +22,6 @@ pytestmark = pytest.mark.filterwarnings("error:add2")
 @pytest.fixture(autouse=True)
 def _fresh():
     torch._dynamo.reset()
-    replayed._captures.clear()
-
-
-@pytest.fixture
-def hints():
-    heard, handler = [], logging.Handler()
-    handler.emit = lambda record: heard.append(record.getMessage())
-    torch._logging.set_logs(perf_hints=True)
-    replayed._hints.addHandler(handler)
-    yield heard
-    replayed._hints.removeHandler(handler)
-    torch._logging.set_logs()
-
-
-def replaying(function, **options):
-    return torch.compile(function, backend="add2", mode="reduce-overhead", **options)
 
 
 def assert_all_same(actual, expected):
@@ -42,9 +29,17 @@ def assert_all_same(actual, expected):
         assert_same(*(x.detach() for x in pair))
 
 
-def test_it_is_found_by_name_and_add2_loads_no_dynamo():
-    code = "import torch; print(torch.compile(lambda x: x * x + x, backend='add2')(torch.ones(1)))"
-    assert run_python(code) == "tensor([2.])\n"
+def test_it_is_found_by_name_and_its_first_trace_keeps_operators_whole():
+    code = """
+        import torch
+        a, b, c = torch.randn(3, 999)
+        f = lambda a: torch.addcdiv(a, b, c, value=0.3).addcmul_(b, c, value=0.7)
+        print(torch.equal(torch.compile(f, backend="add2", fullgraph=True)(a), f(a)))
+    """
+    assert run_python(code) == "True\n"
+
+
+def test_add2_loads_no_dynamo():
     assert run_python("import add2, sys; print('torch._dynamo' in sys.modules)") == "False\n"
 
 
@@ -54,6 +49,11 @@ def test_it_is_found_by_name_and_add2_loads_no_dynamo():
 def test_an_unknown_mode_or_option(options, said):
     with pytest.raises(RuntimeError, match=f"add2: .*{said}"):
         torch.compile(torch.neg, backend="add2", **options)(torch.ones(1))
+
+
+def test_a_region_may_have_a_name():
+    graph = torch.fx.symbolic_trace(lambda x: -x)
+    assert compile_graph(graph, [torch.ones(1)], name="negation")(torch.ones(1)) == -1
 
 
 class Block(nn.Module):
@@ -69,7 +69,11 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device):
+def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device, monkeypatch):
+    replayed, replay = [], Capture.replay
+    monkeypatch.setattr(Capture, "replay", lambda *args: replayed.append(args[0]) or replay(*args))
+    monkeypatch.setattr("add2._backend.recording.is_only_thread", lambda: True)
+
     def run(compiles):
         torch.manual_seed(0)
         model, seen = Block().to(device), []
@@ -85,8 +89,9 @@ def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device):
     with add2.enabled(device):
         assert_all_same(run(True), run(False))
         assert add2.is_enabled(device)
-    replays = mode != "default" and device == "cuda" and not trains
-    assert bool(replayed._captures) <= replays and not add2.is_enabled(device)
+    assert not add2.is_enabled(device)
+    # Both sides of the break, at both shapes.
+    assert len(set(replayed)) == (4 if mode != "default" and device == "cuda" and not trains else 0)
 
 
 def test_the_graph_runs_under_fuse(device):
@@ -96,111 +101,86 @@ def test_the_graph_runs_under_fuse(device):
     assert kernel.operators == ["mul", "add"]
 
 
-def test_a_cpu_tensor_is_not_replayed_and_the_log_says_why(hints):
-    assert [replaying(torch.neg)(torch.ones(2)).sum() for _ in range(3)] == [-2] * 3
-    assert len(hints) == 1 and "not a dense tensor on a GPU" in hints[0]
+REWRITTEN = {
+    "add_": lambda a, b, c, s: a.add_(b, alpha=s),
+    "Tensor.add_": lambda a, b, c, s: torch.Tensor.add_(a, b, alpha=s),
+    "addcmul_": lambda a, b, c, s: a.addcmul_(b, c, value=s),
+    "addcmul_ by keywords": lambda a, b, c, s: a.addcmul_(tensor1=b, tensor2=c, value=s),
+    "addcdiv_": lambda a, b, c, s: a.addcdiv_(b, c, value=s),
+    "addcdiv": lambda a, b, c, s: torch.addcdiv(a, b, c, value=s),
+    "_foreach_lerp_": lambda a, b, c, s: (torch._foreach_lerp_([a, c], [b, b], s), a)[1],
+    "_foreach_pow": lambda a, b, c, s: torch._foreach_pow(s, [a, b]),
+    "full": lambda a, b, c, s: torch.full((3,), s, device=a.device),
+    "tensor": lambda a, b, c, s: torch.tensor([s, 1]),
+    "the user's own product": lambda a, b, c, s: a.add_(b * s),
+}
 
 
-@pytest.mark.cuda
-@torch.no_grad()
-def test_results_last_and_every_change_takes_effect():
-    model, x = nn.Linear(8, 8, device="cuda"), torch.randn(3, 8, device="cuda")
-
-    def function(x, scale):
-        return model(x) * scale + x
-
-    compiled, seen = replaying(function), []
-    for change in (
-        lambda: None,
-        lambda: model.weight.add_(1),
-        lambda: setattr(model, "bias", nn.Parameter(torch.randn(8, device="cuda"))),
-        lambda: model.cpu().cuda(),
-    ):
-        change()
-        for scale in (0.5, 0.5, 0.5, 3.0, 3.0, 3.0):
-            x = x + 1
-            seen.append((compiled(x, scale), function(x, scale)))
-        assert "aten::linear" not in operators_run(lambda x=x: compiled(x, 3.0))
-    for pair in seen:
-        assert_same(*pair)
+@pytest.mark.parametrize("name", REWRITTEN)
+@pytest.mark.parametrize("kind", ["float", "tensor"])
+def test_operators_are_not_rewritten(name, kind, device):
+    """The float changes more often than Dynamo would compile again for it."""
+    function = REWRITTEN[name]
+    compiled = torch.compile(function, backend="add2", fullgraph=True)
+    for dtype in (torch.float32, torch.bfloat16):
+        for step in range(10):
+            scalar = 0.3 + step / 17
+            scalar = scalar if kind == "float" else torch.tensor(scalar, device=device)
+            ours = [torch.randn(999, dtype=dtype, device=device) for _ in range(3)]
+            eager = [x.clone() for x in ours]
+            assert_all_same([compiled(*ours, scalar), ours], [function(*eager, scalar), eager])
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_writes_arrive_and_views_stay_views(static, mode):
-    def function(cache, x):
-        cache[1:].add_(x * 2)
-        total = cache * x[0]
-        return cache[0], total, total.T
+@pytest.mark.parametrize("value", [True, 2**40 + 1, 0.1, 1j])
+def test_full_takes_its_dtype_from_a_tensor_as_eager_does(value):
+    def function(x):
+        filled = torch.full((2,), fill_value=x)
+        return filled, filled.new_ones(1, dtype=filled.dtype)
 
-    compiled = replaying(function)
-    with mode():
-        for _ in range(2):
-            ours, torchs = (torch.zeros(5, 3, device="cuda")[1:] for _ in range(2))
-            if static:
-                torch._dynamo.mark_static_address(ours)
-            for _ in range(4):
-                x = torch.randn(1, 3, device="cuda").expand(3, 3)
-                results = compiled(ours, x)
-                assert_all_same([results, ours], [function(torchs, x), torchs])
-            assert results[0].data_ptr() == ours.data_ptr()
-            assert results[1].data_ptr() == results[2].data_ptr() and replayed._captures
+    x = torch.tensor(value)
+    assert_all_same(torch.compile(function, backend="add2", fullgraph=True)(x), function(x))
 
 
-@pytest.mark.cuda
-def test_arguments_that_share_memory():
-    def function(a, b):
-        return a.add_(1) * b
+def test_operators_stay_whole_in_a_subgraph_and_in_gradients():
+    def function(a, b, s):
+        inner = lambda a: torch.addcdiv(a, b, a, value=s).addcmul_(a, b, value=0.7)  # noqa: E731
+        return checkpoint(inner, a, use_reentrant=False)
 
-    compiled = replaying(function)
-    for shares in (False, False, False, True, True):
-        a = torch.ones(4, device="cuda")
-        assert compiled(a, a[:] if shares else a.clone()).unique() == (4 if shares else 2)
+    def run(call):
+        result = call(a, b, torch.tensor(0.3))
+        return result, torch.autograd.grad(result.sum(), (a, b))
 
-
-@torch.library.custom_op("add2_tests::hidden_wait", mutates_args=())
-def hidden_wait(x: torch.Tensor) -> torch.Tensor:
-    return x * x.sum().item()
+    a, b = (torch.randn(999, requires_grad=True) for _ in range(2))
+    assert_all_same(run(torch.compile(function, backend="add2", fullgraph=True)), run(function))
 
 
-hidden_wait.register_fake(torch.empty_like)
+def test_other_back_ends_still_get_dynamos_rewrites():
+    def function(a):
+        return torch.addcdiv(a, a, a, value=0.3).addcdiv_(a, a, value=0.3)
+
+    other = EagerAndRecordGraphs()
+    for backend in ("add2", other):
+        torch.compile(function, backend=backend)(torch.ones(3))
+    (graph,) = other.graphs
+    assert not any("addcdiv" in str(node.target) for node in graph.graph.nodes)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x * x.sum().item(), "back from the GPU"),
-        (lambda x: x[x > 0] * 2, "back from the GPU"),
-        (lambda x: hidden_wait(torch.rand_like(x) * x + 1) + 1, "the capture failed"),
-    ],
-)
-def test_what_cannot_be_captured_still_runs(function, reason, hints):
-    def run(wrap):
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizer_takes_eagers_steps_and_other_back_ends_still_compile_it(foreach, device):
+    def run(backend):
         torch.manual_seed(0)
-        results = [
-            f(torch.randn(9, device="cuda"))
-            for f in [wrap(function)] * 4 + [wrap(lambda x: F.dropout(x) + 1)] * 4
-        ]
-        torch.cuda.empty_cache()
-        return results
+        weight = nn.Parameter(torch.randn(999, device=device))
+        optimizer = torch.optim.AdamW([weight], foreach=foreach)
 
-    assert_all_same(run(lambda f: replaying(f, fullgraph=True)), run(lambda f: f))
-    assert [reason in x for x in hints] == [True] and len(replayed._captures) == 1
+        def step():
+            weight.grad = weight.detach() * 0.3 + 1
+            optimizer.step()
 
+        for _ in range(3):
+            (torch.compile(step, backend=backend) if backend else step)()
+        return weight
 
-@pytest.mark.cuda
-@torch.no_grad()
-def test_graphs_are_limited_and_freed_with_the_model(monkeypatch):
-    monkeypatch.setattr(replayed, "MAX_GRAPHS", 8)
-    model, peaks = nn.Linear(64, 64, device="cuda"), []
-    compiled = replaying(model, dynamic=True)
-    for _ in range(10):
-        for call in range(1000):
-            compiled(torch.ones(2 + call // 50, 64, device="cuda"))
-        peaks.append(torch.cuda.memory_reserved())
-    assert len(replayed._captures) == 8 and peaks[-1] == peaks[1]
-    del model, compiled
-    gc.collect()
-    assert not replayed._captures
+    assert_all_same(run("add2"), run(None))
+    other = EagerAndRecordGraphs()
+    run(other)
+    assert any("sqrt" in graph.code for graph in other.graphs)

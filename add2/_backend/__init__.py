@@ -1,6 +1,8 @@
 """`torch.compile(f, backend="add2")`. torch finds it through an entry point.
 
-Dynamo's graph calls the very operators that the function would, so it is simply run under `fuse`.
+Dynamo traces the function into graphs of torch's operators, and each graph runs under `fuse`.
+`rewrites` makes Dynamo record the operators that the function called. In the mode
+"reduce-overhead", `replayed` also captures a graph's kernels in CUDA graphs.
 """
 
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .._fused import FusedModel
+from . import rewrites
 from .replayed import Replayed
 
 _MODES = (None, "default", "reduce-overhead")
@@ -19,10 +22,16 @@ def compile_graph(
     example_inputs: list[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    name: str | None = None,  # torch.compile's label for a region. It changes nothing here.
 ) -> Callable[..., Any]:
     if mode not in _MODES:
         raise ValueError(f"add2: `mode` must be 'default' or 'reduce-overhead', not {mode!r}")
     if options:
         raise ValueError(f"add2: the back end has no options, but was given {', '.join(options)}")
+    rewrites.restore_constructors(graph)
     fused = FusedModel(graph)
     return Replayed(graph, example_inputs, fused) if mode == "reduce-overhead" else fused
+
+
+# torch.compile loads its back end before it traces anything, so the first trace is covered too.
+rewrites.prevent_for(compile_graph)
