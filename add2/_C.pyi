@@ -50,9 +50,9 @@ def takeover_counts(reset: bool, /) -> dict[str, tuple[int, int]]: ...
 # kernel/fuse/bindings.cpp
 fuse_operators: list[str]
 
-def fuse_install(
-    exposing: list[object], unknown: list[object], run_backward: object, /
-) -> None: ...
+def fuse_install(is_pure: Callable[[Any, Any, Any], bool], /) -> None: ...
+def fuse_watch(builtin: object, effect: Effect, /) -> None: ...
+def fuse_note_export(tensor: Tensor, /) -> None: ...
 def fuse_function(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
 def fuse_model(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
 def fuse_rows(function: Callable[..., Any], args: Any, kwargs: Any, /) -> Any: ...
@@ -68,6 +68,14 @@ class Batches:
     ) -> None: ...
     def run(self, results: list[Any], /) -> None: ...
 
+class Effect(enum.Enum):
+    TAKES_ADDRESS = 0
+    EXPORTS = 1
+    ORDERS_WORK = 2
+    SETS_STREAM = 3
+    USES_GRAPH = 4
+    RUNS_BACKWARD = 5
+
 class Reason(enum.Enum):
     NOT_POINTWISE = 0
     NOT_EXACT = 1
@@ -81,6 +89,7 @@ class Left:
 class Kernel:
     source: str
     is_rejected: bool
+    has_run: bool
     operators: list[str]
     line: int
     inputs: int

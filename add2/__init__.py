@@ -5,7 +5,7 @@ import pkgutil
 # Run from a checkout, this folder hides the installed one, which holds the binary.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import _dispatch, _extension, jit
+from . import _dispatch, _exports, _extension, jit
 from ._add import add, add_, torch_launch_add2
 from ._arrays.streamed import streamed_add
 from ._elementwise import elementwise
@@ -47,5 +47,8 @@ __all__ = [
 # A new operator in kernel/operators/ needs no Python.
 for _name in vars(_extension.C).get("operators", {}).keys() - globals():
     globals()[_name] = _dispatch.unwrapped_operator(_name)
+
+if not isinstance(_extension.C, _extension.Unavailable):
+    _exports.watch()
 
 del pkgutil

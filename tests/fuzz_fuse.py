@@ -1,5 +1,8 @@
 """Seeded random programs under add2.fuse, in random surroundings, against eager.
 
+Between any two operators, and between the two passes, code that the recorder does not hear of may
+read or write a tensor: see outsiders.py.
+
 It compares all that a user can see: values, strides, gradients and None, shared memory, versions,
 the calls of hooks, the random state, errors, and what was written before an error.
 
@@ -12,7 +15,6 @@ import contextlib
 import functools
 import random
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import add2
 import fuzz
 import support
+from outsiders import READERS, WRITERS, in_a_thread
 
 # In these, a to c are tensors, m is a mask and n a number.
 EXACT = """
@@ -67,6 +70,14 @@ WRITES = """
     a[0].add_(b[-1]); a.chunk(2, -1)[0].copy_(b.chunk(2, -1)[1]); torch.add(b, c, out=a)
     a.zero_(); a.clamp_(max=n)
 """
+# A reader or a writer is made for a, perhaps some operators before it is used. `earlier` are a
+# reader and a writer that were made before the call.
+OUTSIDE = """
+    (see(reader(a)()), b)[1]; (writer(a)(), b)[1]; (t := a * b, writer(a)(), t + a)[-1]
+    (w := writer(a), t := a - n, w(), t)[-1]; (r := reader(a), a.mul_(n), see(r()), b)[-1]
+    (t := a * 2, t.add_(1), see(reader(t)()), t)[-1]; (t := a.flip(0), t.add_(1), writer(t)(), t)[-1]
+    (see(earlier[0]()), a)[1]; (earlier[1](), a)[1]
+"""
 
 
 class Tripled(torch.autograd.Function):
@@ -99,8 +110,7 @@ def retained(x, see):
 
 def elsewhere(function, x):
     """Without a gradient, whose order among another thread's would be left to chance."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, x.detach()).result()
+    return in_a_thread(function, x.detach())
 
 
 def inner_gradient(x, y):
@@ -114,13 +124,17 @@ def choices(text):
     return [part.strip() for line in text.splitlines() for part in line.split(";") if part.strip()]
 
 
-def draw_program(rng, device, writes):
+def draw_program(rng, device, writes, has_outsiders):
     pool = choices(EXACT) * (2 if device == "cuda" else 6) + choices(ROUNDED) + choices(VIEWS) * 2
     pool += choices(OTHERS) + choices(FEATURES) * 2 + choices(WRITES) * (4 * writes)
+    pool += choices(OUTSIDE) * (len(pool) // 36 * has_outsiders)
     names, lines = ["x0", "x1", "x2"], []
     for i in range(rng.randint(2, 9)):
         a, b, c = (rng.choice(names[-2:] if rng.random() < 0.5 else names) for _ in range(3))
         step, number = rng.choice(pool), rng.choice([2, -1, 0.3, 1.001, 1e-3, 70000.0])
+        if step in choices(OUTSIDE):
+            step = step.replace("reader", f"READERS[{rng.choice([*READERS])!r}]")
+            step = step.replace("writer", f"WRITERS[{rng.choice([*WRITERS])!r}]")
         lines.append(f"v{i} = (lambda a, b, c, n: {step})({a}, {b}, {c}, {number})")
         if step not in choices(WRITES):
             is_mask = (
@@ -158,8 +172,13 @@ def within(context, function):
     return call
 
 
-def draw_scene(rng):
+def draw_scene(rng, has_outsiders):
     return {
+        # Each is made for one of the operands.
+        "earlier": has_outsiders
+        and [(rng.choice([*kinds]), rng.randrange(3)) for kinds in (READERS, WRITERS)],
+        "between": has_outsiders and rng.choice([None, "earlier", *WRITERS]),
+        "overwritten": rng.randrange(4),  # An operand, or the first result.
         "setting": rng.choice([*SETTINGS, *["plain"] * 6]),
         "micro_batches": rng.choice([1, 1, 2]),
         "passes": rng.choice([1, 1, 1, 2]),
@@ -194,7 +213,7 @@ def draw_operands(rng, device, writes):
     return operands, [x.is_floating_point() and rng.random() < chance for x in operands]
 
 
-def train(function, copies, scene, see):
+def train(function, copies, scene, see, earlier):
     """One micro-batch."""
     inputs = [x.clone() if x.requires_grad and not scene["are_leaves"] else x for x in copies]
     inputs[1] = inputs[0] if scene["aliases"] else inputs[1]
@@ -202,6 +221,10 @@ def train(function, copies, scene, see):
         hooked(x, see)
     others = [inputs[0] * 0.3] * scene["used_before"]
     results = list(map(see, function(*inputs)))[: scene["used_results"]]
+    if scene["between"] == "earlier":
+        earlier[1]()
+    elif scene["between"]:
+        WRITERS[scene["between"]]([*inputs[:3], results[0]][scene["overwritten"]])()
     others += [inputs[0] * 0.7, inputs[1] + 1] * scene["used_after"]
     ends = [x for x in (*results, *others) if x.requires_grad]
     seeds = [see(torch.randn(x.shape, dtype=x.dtype, device=x.device)) for x in ends]
@@ -232,8 +255,10 @@ def outcome(text, fuse, operands, needs_grad, scene):
     torch.manual_seed(0)
     function = SETTINGS[scene["setting"]](fuse(scope["program"]))
     try:
+        made = zip((READERS, WRITERS), scene["earlier"] or (), strict=False)
+        scope["earlier"] = [kinds[name](copies[i]) for kinds, (name, i) in made]
         for _ in range(scene["micro_batches"]):
-            train(function, copies, scene, scope["see"])
+            train(function, copies, scene, scope["see"], scope["earlier"])
     except (RuntimeError, TypeError, IndexError, Injected) as error:
         seen.append(type(error).__name__ + " of add2's" * ("add2" in str(error)))
     seen = [x() if callable(x) else x for x in seen] + [x.grad for x in copies] + copies
@@ -264,9 +289,9 @@ def agree(a, b):
 
 def check_case(rng, device):
     """Returns what became of the program."""
-    writes = rng.random() < 0.35
-    text = draw_program(rng, device, writes)
-    drawn = (*draw_operands(rng, device, writes), draw_scene(rng))
+    writes, has_outsiders = rng.random() < 0.35, rng.random() < 0.5
+    text = draw_program(rng, device, writes, has_outsiders)
+    drawn = (*draw_operands(rng, device, writes), draw_scene(rng, has_outsiders))
     described = f"{text}\n{list(map(fuzz.describe, drawn[0]))} {drawn[1:]}"
     expected = outcome(text, lambda f: f, *drawn)
     # At the first call torch runs the steps, and at the second the kernels do.
@@ -288,7 +313,9 @@ def check_case(rng, device):
                 raise AssertionError(f"{described}\nitem {i} of {len(actual)}: {error}") from None
         strides = [each[0].stride() for each in (actual, expected) if torch.is_tensor(each[0])]
         assert strides[:1] == strides[1:], described
-    return "fused" if log.kernels else "left to torch"
+    if not log.kernels:
+        return "left to torch"
+    return "ran kernels" if any(x.has_run for x in log.kernels) else "planned kernels"
 
 
 def fuzz_fuse(device, seed, cases, keep_going=False, compiles=True):

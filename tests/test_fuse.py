@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import add2
-from fuzz_fuse import fuzz_fuse
 from support import as_eager, assert_same, kernels_run, operators_run, random, same_bits
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -98,10 +97,10 @@ def test_the_backward_pass_is_fused_too(device):
 @pytest.mark.parametrize(("rows", "kernels"), [(64, "1 kernel."), (1 << 15, "2 kernels")])
 def test_a_large_write_and_its_transposed_copy_have_a_kernel_each(rows, kernels, device):
     def function(x, bias):
-        return x.add_(bias).contiguous()
+        return (own := x.flip(0)).add_(bias).contiguous(), own
 
     x, bias = random((48, rows), device=device).T, random((48,), device=device)
-    as_eager(lambda fuse: (fuse(function)(own := x.clone(), bias), own))
+    as_eager(lambda fuse: fuse(function)(x, bias))
     assert kernels_run(lambda: add2.fuse(function)(x, bias)) == 1
     assert kernels in add2.fuse(function).explain(x, bias)
 
@@ -512,16 +511,6 @@ def test_a_sum_and_its_copy_in_another_layout_are_two_calls_of_torchs(device):
     for pair in zip(add2.fuse(function)(*inputs), function(*inputs), strict=True):
         assert_same(*pair)
     assert "add, clone, since there is nothing to fuse" in add2.fuse(function).explain(*inputs)
-
-
-def test_random_programs(device):
-    counts = fuzz_fuse(device, seed=0, cases=60 if device == "cuda" else 8)
-    assert counts["fused"] >= counts["left to torch"]
-
-
-def test_random_programs_with_every_step_recorded():
-    counts = fuzz_fuse("cpu", seed=100, cases=1000, compiles=False)
-    assert counts["fused"] > counts["left to torch"]
 
 
 @pytest.mark.cuda

@@ -10,16 +10,10 @@ import torch
 
 import add2
 from add2 import _runtime
+from outsiders import in_a_thread
 from support import as_eager, assert_same, kernels_run, recording_everything, run_python, vectors
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
-
-
-def in_a_thread(work):
-    results = []
-    (thread := threading.Thread(target=lambda: results.append(work()))).start()
-    thread.join()
-    return results[0]
 
 
 def by_assigning_data(x):
@@ -121,7 +115,7 @@ def test_running_out_of_memory_loses_no_earlier_write(device):
     with pytest.raises(RuntimeError, match="memory"):
         add2.fuse(function)()
     assert_same(w, a + a)
-    with pytest.raises(RuntimeError, match="cannot compute"):
+    with pytest.raises(RuntimeError, match="memory"):
         kept[0][0].item()
 
 
@@ -132,9 +126,9 @@ def test_running_out_of_memory_fails_no_later_call(device):
         add2.fuse(lambda: kept.extend([vast * 2 + 1, a * 2 + 1, a * 3 + 1]))()
     assert_same(add2.fuse(lambda: a * a + 1)(), a * a + 1)
     assert_same(kept[1], a * 2 + 1)
+    expected = a * 3 + 1
     a.zero_()
-    with pytest.raises(RuntimeError, match="cannot compute"):
-        kept[2][0].item()
+    assert_same(kept[2], expected)
 
 
 def thirds_in_float64(x):

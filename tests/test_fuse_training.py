@@ -109,19 +109,6 @@ def test_an_input_that_is_overwritten_inside_had_its_earlier_value(overwrite, of
     as_eager(program)
 
 
-def test_an_input_that_is_overwritten_afterwards_is_an_error_or_harmless(device):
-    (x,), (w,) = vectors(device, 1), vectors(device, 1, grad=True)
-    result, expected = add2.fuse(lambda: (x + 1) * w)(), x + 1
-    x.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
-
-    x.copy_(expected - 1)
-    result, expected = add2.fuse(lambda: (x + 1) * w)(), x + 1
-    add2.fuse(lambda: x.mul_(2).add_(1))()
-    assert torch.equal(torch.autograd.grad(result.sum(), w)[0], expected)
-
-
 def test_a_result_may_be_overwritten(device):
     def program(fuse):
         a, b, w = vectors(device, 3, grad=True)

@@ -6,7 +6,17 @@ from torch import nn
 from torch.nn import functional as F
 
 import add2
-from support import assert_same, label, random, recording_everything, taking
+from outsiders import in_a_thread
+from support import (
+    as_eager,
+    assert_same,
+    kernels_run,
+    label,
+    operators_run,
+    random,
+    recording_everything,
+    taking,
+)
 from test_reductions import assert_as_eager
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -36,7 +46,6 @@ def is_transposed(function, *inputs):
         ((48, 256, 28, 28), (512, 256, 1, 1), {"stride": 2}),
         ((12, 72, 101, 99), (40, 72, 5, 3), {"dilation": 2, "stride": (1, 2)}),
         ((1, 96, 5, 128, 140), (96, 96, 3, 3, 3), {}),
-        # On an H100 these two add in another order with their channels last.
         ((64, 3, 224, 224), (64, 3, 3, 3), {"padding": 1}),
         ((64, 3, 224, 224), (96, 3, 4, 4), {"stride": 4}),
     ],
@@ -46,7 +55,10 @@ def test_a_convolution_has_eagers_bits_in_whichever_layout(shape, filters, optio
     x, w, b = (random(x, dtype, "cuda") for x in (shape, filters, filters[:1]))
     x[0, 0, 0], x[-1, 1, -1] = torch.inf, torch.nan
     taken = is_transposed(lambda x, w, b: convolve(x.relu(), w, b, **options) * 2, x, w, b)
-    assert taken or filters[1] != 64
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert taken == (filters[1] > 3)  # With three channels, the other layout has another order.
+    elif not taken:
+        pytest.skip("this GPU's cuDNN adds in another order with the channels last")
 
 
 @pytest.mark.cuda
@@ -77,22 +89,41 @@ def test_a_residual_is_stored_once_and_keeps_eagers_strides(mode, device, any_si
 
     x, y, w = (integers(x, device) for x in [(4, 64, 24, 24)] * 2 + [(64, 64, 3, 3)])
     with mode():
-        # Whether the two layouts add alike is up to the CPU's library.
-        if is_transposed(block, x, y, w) or device == "cuda":
-            kernels = add2._C.fuse_log(lambda: add2.fuse(block)(x, y, w), int).kernels
-            assert (kernels[0].operators, kernels[0].outputs) == (["add", "clone"], 1)
-            assert len(kernels) == 3
+        if not is_transposed(block, x, y, w) and device == "cpu":
+            pytest.skip("this CPU's library adds in another order with the channels last")
+        kernels = add2._C.fuse_log(lambda: add2.fuse(block)(x, y, w), int).kernels
+    assert (kernels[0].operators, kernels[0].outputs) == (["add", "clone"], 1)
+    assert len(kernels) == 3
 
 
 @pytest.mark.cuda
-def test_a_later_write_to_a_bias_is_noticed():
-    norm = nn.BatchNorm2d(32).eval().to("cuda", torch.bfloat16).requires_grad_(False)
-    x = torch.randn(9, 32, 128, 128, device="cuda").bfloat16()
-    w = torch.ones(128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    result = add2.fuse(lambda: norm(x) * w)().sum()
-    norm.bias.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.backward()
+def test_a_later_write_to_a_bias_changes_no_gradient():
+    def program(fuse):
+        norm = nn.BatchNorm2d(32).eval().to("cuda", torch.bfloat16).requires_grad_(False)
+        x = torch.randn(9, 32, 128, 128, device="cuda").bfloat16()
+        w = torch.ones(128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        result = fuse(lambda: norm(x) * w)().sum()
+        norm.bias.add_(1)
+        return torch.autograd.grad(result, w)
+
+    as_eager(program)
+
+
+@pytest.mark.cuda
+def test_each_thread_checks_its_own_convolutions():
+    """With `benchmark`, each thread picks its own kernels, though it may reuse another's id."""
+
+    def convolutions():
+        ran = operators_run(lambda: assert_same(add2.fuse(function)(), function()))
+        return ran.count("aten::cudnn_convolution")
+
+    def function():
+        return F.conv2d(x * 2, w, padding=1) * 2
+
+    x, w = (random(x, torch.bfloat16, "cuda") for x in ((48, 64, 56, 56), (64, 64, 3, 3)))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for _ in range(3):
+            assert in_a_thread(lambda: (convolutions(), convolutions())) == (4, 2)
 
 
 def test_a_wrong_convolution_is_torchs_error(device, any_size):
@@ -135,7 +166,8 @@ def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):
         for needs_grad in (False, True):
             names = assert_as_eager(function, [x.requires_grad_(needs_grad)])
             assert {"add_", "gelu", "relu_"} <= names
-            assert "addcmul" in names or torch.__version__ >= "2.12"  # cuDNN may take bf16.
+            is_cudnns = "aten::cudnn_batch_norm" in operators_run(lambda: norm(x))
+            assert ("addcmul" in names) != is_cudnns
 
 
 @pytest.mark.cuda
@@ -153,3 +185,4 @@ def test_a_whole_network(name, autocasts):
         expected = model(x)
         for _ in range(2):
             assert_same(add2.fuse(model)(x), expected)
+        assert kernels_run(lambda: model(x)) >= 8  # Either network has that many residual sums.

@@ -15,6 +15,7 @@ from support import (
     gpu_kernels,
     kernels_run,
     label,
+    operators_run,
     recording_everything,
     run_python,
     same_bits,
@@ -192,6 +193,25 @@ def test_one_element_of_each_row_is_picked_without_the_rest(reduction, device):
     with recording_everything():
         assert {"where", "mul"} <= assert_as_eager(function, [x])
         assert "\n0 kernels" in "\n" + add2.fuse(function).explain(x)
+
+
+def test_picking_from_reinterpreted_bits(device):
+    words = torch.randint(1 << 23, (6, 9300), dtype=torch.int32, device=device)
+    index = torch.randint(9300, (6, 1), device=device)
+    with recording_everything():
+        assert_as_eager(lambda x: (x | 0x3F800000).view(torch.float32).gather(-1, index), [words])
+
+
+@pytest.mark.cuda
+def test_the_gradient_of_a_loss_is_checked_at_its_first_use():
+    def checks():
+        """The check computes a log_softmax with torch's kernel, which the fused loss never does."""
+        result = add2.fuse(loss)(logits, targets, "mean")
+        return operators_run(result.backward).count("aten::_log_softmax")
+
+    logits = torch.randn(300, 10007, device="cuda").bfloat16().requires_grad_()
+    targets = torch.randint(10007, (300,), device="cuda")
+    assert [checks(), checks()] == [1, 0]
 
 
 @pytest.mark.cuda

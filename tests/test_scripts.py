@@ -113,7 +113,8 @@ def test_two_files_are_a_whole_extension(tmp_path):
     assert output.endswith("True\n")
 
 
-def test_models():
-    pytest.importorskip("torchvision")
-    table = script("benchmarks/models.py", "--models", "ResNet-50", "--batches", 2, "--seconds", 0)
-    assert table.count("ResNet-50, batch 2") == 1
+@pytest.mark.slow
+def test_models(device):
+    pytest.importorskip("transformers")
+    options = ["--device", device, "--batches", 1, "--seconds", 0]
+    assert script("benchmarks/models.py", "--models", "BERT", *options).count("BERT, batch 1") == 1

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from add2._build import recipe, toolkit
+from add2._runtime.nvrtc import nearest_target
 from support import ROOT, run, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts")
@@ -105,3 +106,11 @@ def test_an_empty_target_does_not_borrow_the_torch_on_the_path(by_flag, tmp_path
         PYTHONPATH=None,
     )
     assert output == "None True\n"
+
+
+@pytest.mark.parametrize(
+    ("card", "target"),
+    [(89, "sm_89"), (88, "sm_80"), (103, "sm_100"), (121, "sm_120"), (110, "compute_100")],
+)
+def test_a_card_that_nvrtc_does_not_know_gets_code_that_it_can_load(card, target):
+    assert nearest_target(card, [75, 80, 86, 87, 89, 90, 100, 101, 120]) == target

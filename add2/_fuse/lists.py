@@ -5,7 +5,7 @@ from typing import Any
 
 from .._extension import C
 from .._rows import Rows
-from . import call_rows, is_installed
+from . import call_function, call_rows, is_installed
 from .purity import Purity
 
 
@@ -29,5 +29,8 @@ def foreach(function: Callable[..., Any], rows: Rows) -> list[Any]:
     purity, batches = Purity(function, rows.shared), None
     if is_installed and purity.holds:
         batches = C.Batches(list(rows.lists.values()), rows.length, call, purity.asks_for_shapes)
-    call_rows(run, (batches.rest if batches else range(rows.length), batches), {})
+    rest = batches.rest if batches else range(rows.length)
+    # Writes wait for the later rows' checks only if nothing but torch's operators can read them.
+    is_pure = purity.holds and all(purity.is_plain(x[i]) for x in rows.lists.values() for i in rest)
+    (call_rows if is_pure else call_function)(run, (rest, batches), {})
     return results

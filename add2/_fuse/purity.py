@@ -1,7 +1,8 @@
 """Whether one call of a function can stand for others, as its bytecode tells.
 
 It can if it has no effect but on its tensors, and no way to tell two like tensors apart. So all
-that it may name is numbers, tensors, pointwise operators, and functions of the same kind.
+that it may name is numbers, tensors, pointwise operators, and functions of the same kind. Such a
+function runs nothing but torch's operators, so its writes may also be deferred.
 """
 
 import builtins
@@ -78,13 +79,13 @@ class Purity:
     def __init__(self, function: object, shared: list[Any]) -> None:
         self.asks_for_shapes = False
         self._seen: set[object] = set()
-        self.holds = all(map(self._is_plain, (function, *shared)))
+        self.holds = all(map(self.is_plain, (function, *shared)))
 
-    def _is_plain(self, value: Any) -> bool:
+    def is_plain(self, value: Any) -> bool:
         if type(value) in _VALUES or any(value is x for x in _HARMLESS):
             return True
         if type(value) is tuple:
-            return all(map(self._is_plain, value))
+            return all(map(self.is_plain, value))
         if not isinstance(value, FunctionType):
             return False
         if value in self._seen:
@@ -100,4 +101,4 @@ class Purity:
         except ValueError:  # A variable that has no value yet.
             return False
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return all(map(self._is_plain, (*named, *defaults)))
+        return all(map(self.is_plain, (*named, *defaults)))

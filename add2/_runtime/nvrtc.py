@@ -26,14 +26,20 @@ def _library() -> ctypes.CDLL:
 
 
 def _target(architecture: int) -> str:
-    """A card that is newer than NVRTC gets the nearest that it knows.
-
-    Within a generation that card runs the older machine code. Otherwise its driver compiles PTX.
-    """
     nvrtc, count = _library(), c_int()
     nvrtc.nvrtcGetNumSupportedArchs(byref(count))
     nvrtc.nvrtcGetSupportedArchs(known := (c_int * count.value)())
-    nearest = max((x for x in known if x <= architecture), default=architecture)
+    return nearest_target(architecture, list(known))
+
+
+def nearest_target(architecture: int, known: list[int]) -> str:
+    """A card that NVRTC does not know gets code for the first card of a generation.
+
+    Later ones may be embedded chips, such as sm_87 and sm_101, whose code no other card loads. The
+    driver compiles PTX for a generation that is newer than NVRTC.
+    """
+    firsts = [x for x in known if x <= architecture and x % 10 == 0]
+    nearest = architecture if architecture in known else max(firsts, default=architecture)
     return f"{'sm' if nearest // 10 == architecture // 10 else 'compute'}_{nearest}"
 
 

@@ -54,6 +54,7 @@ void bind_log(py::module_& module) {
                              [](const Log::Kernel& self) {
                                return Locked(), self.program->on(self.device).rejected != 0;
                              })
+      .def_readonly("has_run", &Log::Kernel::has_run)
       .def_readonly("operators", &Log::Kernel::operators)
       .def_readonly("line", &Log::Kernel::line)
       .def_readonly("inputs", &Log::Kernel::inputs)
@@ -77,12 +78,19 @@ const OnImport bindings(+[](py::module_& module) {
   python::def<call<Call::Kind::Function>, 3>(module, "fuse_function");
   python::def<call<Call::Kind::Model>, 3>(module, "fuse_model");
   python::def<call<Call::Kind::Rows>, 3>(module, "fuse_rows");
-  module.def("fuse_install", [](py::list exposing, py::list unknown, py::handle run_backward) {
+  module.def("fuse_install", [](py::object is_pure) {
     Recorder::install();
-    for (const py::handle x : exposing) Builtins::watch(x, Builtins::Effect::ExposesSelf);
-    for (const py::handle x : unknown) Builtins::watch(x, Builtins::Effect::Unknown);
-    Builtins::watch(run_backward, Builtins::Effect::RunsBackward);
+    Call::is_pure = is_pure.release();
   });
+  py::enum_<Builtins::Effect>(module, "Effect", py::module_local())
+      .value("TAKES_ADDRESS", Builtins::Effect::TakesAddress)
+      .value("EXPORTS", Builtins::Effect::Exports)
+      .value("ORDERS_WORK", Builtins::Effect::OrdersWork)
+      .value("SETS_STREAM", Builtins::Effect::SetsStream)
+      .value("USES_GRAPH", Builtins::Effect::UsesGraph)
+      .value("RUNS_BACKWARD", Builtins::Effect::RunsBackward);
+  module.def("fuse_watch", Builtins::watch);
+  module.def("fuse_note_export", Builtins::note_export);
   local<Batches>(module, "Batches")
       .def(py::init([](const py::list& lists, size_t length, py::handle call, bool by_shape) {
         return torch::wrap_pybind_function(

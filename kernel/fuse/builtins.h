@@ -1,5 +1,5 @@
-// The few functions of torch's that go round its dispatcher: they hand out an address, order
-// streams, or start the backward pass. The recorder must hear of those too.
+// The few functions of torch's that matter to deferred work without asking for a tensor's memory:
+// they order streams, run CUDA graphs, export a tensor or start the backward pass.
 //
 // A torch function mode would hear of most, but it costs each call of any function two
 // microseconds, and turns off fast paths that have other bits. So these are given another C
@@ -12,7 +12,22 @@ namespace add2::fuse {
 
 class Builtins {
  public:
-  enum class Effect { ExposesSelf, Unknown, RunsBackward };
+  enum class Effect {
+    TakesAddress,  // A guard would hear of it too, but the host would then wait for the GPU.
+    Exports,
+    OrdersWork,  // Work that was recorded before must be launched before.
+    SetsStream,
+    UsesGraph,
+    RunsBackward,
+  };
+
+  // From here on another library may read and write the tensor's memory at any time.
+  static void note_export(const Tensor& tensor) {
+    const Locked locked;
+    if (!tensor.has_storage()) return;
+    Tape::get().make_way({&tensor}, {&tensor});
+    Exported::add(tensor.storage());
+  }
 
   static void watch(py::handle builtin, Effect effect) {
     static const auto kEntries = entries(std::make_index_sequence<kCapacity>{});
@@ -20,9 +35,11 @@ class Builtins {
     if (PyInstanceMethod_Check(object)) object = PyInstanceMethod_GET_FUNCTION(object);
     const bool is_method = Py_IS_TYPE(object, &PyMethodDescr_Type);
     TORCH_CHECK_TYPE(is_method || PyCFunction_Check(object), "add2: not a built-in function");
-    TORCH_CHECK(count_ < kCapacity, "add2: too many built-in functions");
     PyMethodDef*& definition = is_method ? reinterpret_cast<PyMethodDescrObject*>(object)->d_method
                                          : reinterpret_cast<PyCFunctionObject*>(object)->m_ml;
+    const auto is_it = [&](const Watched& x) { return &x.definition == definition; };
+    if (std::any_of(watched_, watched_ + count_, is_it)) return;
+    TORCH_CHECK(count_ < kCapacity, "add2: too many built-in functions");
     Watched& watched =
         watched_[count_] = {*definition, converted<Function>(definition->ml_meth), effect};
     watched.definition.ml_meth = converted<PyCFunction>(kEntries[count_++]);
@@ -39,7 +56,7 @@ class Builtins {
     Effect effect;
   };
 
-  static constexpr size_t kCapacity = 40;
+  static constexpr size_t kCapacity = 64;
   static inline Watched watched_[kCapacity];
   static inline size_t count_ = 0;
 
@@ -57,20 +74,36 @@ class Builtins {
 
   static PyObject* call(const Watched& watched, PyObject* self, void* a, void* b, void* c) {
     const auto run = [&] { return watched.original(self, a, b, c); };
-    const bool runs_backward = watched.effect == Effect::RunsBackward;
-    if (runs_backward ? !FusedNodes::exist && !is_watching() : Tape::is_idle()) return run();
+    const Effect effect = watched.effect;
+    const bool is_needed = effect == Effect::RunsBackward ? FusedNodes::exist || is_watching()
+                           : effect == Effect::Exports || effect == Effect::SetsStream
+                               ? true
+                               : !Tape::is_idle() && (effect == Effect::UsesGraph || is_watching());
+    if (!is_needed) return run();
     HANDLE_TH_ERRORS
-    if (runs_backward)
+    if (effect == Effect::RunsBackward)
       return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
-    if (watched.effect == Effect::ExposesSelf) {
-      const Tensor& tensor = THPVariable_Unpack(self);
-      if (PromisedTensor::of(tensor) || is_plain(tensor))
-        Locked(), Tape::get().make_way({&tensor}, {&tensor});
-    } else if (is_watching()) {
-      Locked(), Tape::get().keep_all();
-    }
-    return run();
+    prepare(effect, self, static_cast<PyObject*>(a));
+    auto result = py::reinterpret_steal<py::object>(run());
+    if (result && effect == Effect::SetsStream && !torch::autograd::get_current_node())
+      Locked(), LateReads::order_before_current_streams();
+    return result.release().ptr();
     END_HANDLE_TH_ERRORS
+  }
+
+  static void prepare(Effect effect, PyObject* self, PyObject* args) {
+    const Locked locked;
+    if (effect == Effect::TakesAddress) {
+      const Tensor& tensor = THPVariable_Unpack(self);
+      Tape::get().make_way({&tensor}, {&tensor});
+    } else if (effect == Effect::Exports) {
+      if (PyTuple_GET_SIZE(args) > 0 && THPVariable_Check(PyTuple_GET_ITEM(args, 0)))
+        note_export(THPVariable_Unpack(PyTuple_GET_ITEM(args, 0)));
+    } else if (effect == Effect::UsesGraph) {
+      Tape::get().make_way_for_graph();
+    } else if (is_watching()) {
+      Tape::get().keep_all();
+    }
   }
 
   // The first of run_backward's arguments holds the tensors that it starts from.

@@ -2,6 +2,7 @@
 // through the graph that one has made. The function runs at every call, so nothing can go stale.
 #pragma once
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
@@ -91,10 +92,14 @@ class Call {
   enum class Kind {
     Function,
     Model,  // It does not wait for the CPU's kernels.
-    Rows,   // Of foreach: a wrong call is an error at once, and then no write is made.
+    Rows,   // Of foreach, for a function that runs only torch's operators. A wrong call is an error
+            // at once, and then no write is made.
   };
 
   static inline thread_local Call* current = nullptr;
+
+  // Tells from (function, args, kwargs) that a call can run nothing but torch's operators.
+  static inline py::handle is_pure;
 
   static py::object make(Kind kind, PyObject* function, PyObject* args, PyObject* keywords) {
     const auto body = [&] { return PyObject_Call(function, args, keywords); };
@@ -104,6 +109,13 @@ class Call {
       return result ? result : throw py::error_already_set();
     }
     Call call(kind);
+    // A mode or a hook would run Python between two operators.
+    if (python::in_torch_function_mode() || at::SavedTensorDefaultHooks::get_hooks()) {
+      call.runs_only_operators_ = false;
+    } else if (kind == Kind::Function) {
+      call.runs_only_operators_.reset();
+      call.made_with_ = {function, args, keywords};
+    }
     return watched(kind != Kind::Model, body, [&](bool has_failed) { call.finish(has_failed); });
   }
 
@@ -121,6 +133,15 @@ class Call {
                                                                                   : nullptr;
   }
 
+  // If so, the recorder hears of every read, and any write may wait. Most calls never ask.
+  bool runs_only_operators() {
+    if (!runs_only_operators_) {
+      const py::gil_scoped_acquire with_python;
+      runs_only_operators_ = std::apply(is_pure, made_with_).cast<bool>();
+    }
+    return *runs_only_operators_;
+  }
+
   // Returns whether it has made any. Needs a Locked.
   bool note_nodes() const {
     FusedNodes::add(first_node_, at::sequence_number::peek());
@@ -136,6 +157,8 @@ class Call {
     Tape::get().finish(this, note_nodes());
   }
 
+  std::optional<bool> runs_only_operators_ = kind == Kind::Rows;
+  std::array<py::handle, 3> made_with_;
   Call* const outer_ = std::exchange(current, this);
   const void* const node_ = torch::autograd::get_current_node().get();
   const uint64_t first_node_ = at::sequence_number::peek();

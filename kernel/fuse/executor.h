@@ -222,6 +222,7 @@ class Executor {
       if (log) log->add(*program, draft, device);
     }
     if (!are_ready) return false;
+    for (size_t i = 1; log && i <= drafts.size(); ++i) log->kernels.end()[-i].has_run = true;
 
     const auto profiled = python::profile("fuse", {});
     for (const Draft& draft : drafts) {

@@ -5,8 +5,6 @@
 // Between two convolutions they cancel. The program still sees the strides that eager gives.
 #pragma once
 
-#include <thread>
-
 #include "spelling.h"
 
 namespace add2::fuse {
@@ -38,7 +36,7 @@ class Images : public Spelling {
     // The two mostly add in one order.
     std::vector<int64_t> regime{has_bias(), context.deterministicCuDNN(),
                                 context.deterministicAlgorithms(),
-                                int64_t(std::hash<std::thread::id>{}(std::this_thread::get_id()))};
+                                context.allowTF32CuDNN(at::Float32Op::CONV), thread_number()};
     for (const at::DimVector& part : {at::DimVector(x.sizes()), at::DimVector(weight.sizes()),
                                       stride, arguments_[4].toDimVector(), dilation}) {
       regime.push_back(part.size());
@@ -105,6 +103,13 @@ class Images : public Spelling {
   // As good as a new tensor's, for all that cuDNN cares.
   static constexpr int kAlignment = 32;
 
+  // A new thread may get the id of one that has ended, but it gets none of that thread's plans.
+  static int64_t thread_number() {
+    static std::atomic<int64_t> count{0};
+    static thread_local const int64_t number = ++count;
+    return number;
+  }
+
   bool has_bias() const { return arguments_[2].isTensor() && tensor(2).defined(); }
 
   // Whether it has yet to be computed, from an image whose channels come last.
@@ -133,18 +138,10 @@ class Images : public Spelling {
            x.suggest_memory_format() == at::MemoryFormat::Contiguous;
   }
 
-  // A view that is made below autograd has a version of its own, which would hide a later write.
-  static Tensor tracking(const Tensor& base, Tensor view) {
-    if (!base.is_inference())
-      view.unsafeGetTensorImpl()->set_version_counter(
-          base.unsafeGetTensorImpl()->version_counter());
-    return view;
-  }
-
   static Tensor per_channel(const Tensor& values, const Tensor& image) {
     at::DimVector sizes(image.dim() - 1, 1);
     sizes[0] = -1;
-    return tracking(values, values.view(sizes));
+    return values.view(sizes);
   }
 
   // Another order of a sum changes very few 16-bit results. So every other filter is here its own
@@ -234,8 +231,7 @@ class Images : public Spelling {
     Tensor pooled = arguments[0].toTensor();
     for (const int dim : {3, 2}) {
       pooled = recorded([&] {
-        const Tensor a = tracking(pooled, pooled.slice(dim, 0, {}, 2)),
-                     b = tracking(pooled, pooled.slice(dim, 1, {}, 2));
+        const Tensor a = pooled.slice(dim, 0, {}, 2), b = pooled.slice(dim, 1, {}, 2);
         return at::where((b > a) | b.isnan(), b, a);
       });
     }

@@ -12,6 +12,7 @@ struct Log {
     std::vector<std::string> operators;
     int line, inputs, outputs;
     int64_t bytes, eager_bytes;
+    bool has_run = false;  // If not, it was not ready, and torch ran its steps.
   };
 
   // A call that torch ran.

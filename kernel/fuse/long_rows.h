@@ -51,8 +51,10 @@ class LongRows : public Spelling {
 
   static bool is_long_promise(const Tensor& x) {
     const auto* const promised = PromisedTensor::of(x);
-    return promised && is_dense_float(x) && x.dim() > 1 && x.size(-1) > kLongestShortSoftmax &&
-           x.size(-1) < INT32_MAX && x.numel() == promised->promise()->node->step->result.numel();
+    if (!promised || !is_dense_float(x) || x.dim() < 2) return false;
+    const Layout& whole = promised->promise()->node->step->result;
+    return x.size(-1) > kLongestShortSoftmax && x.size(-1) < INT32_MAX &&
+           x.numel() == whole.numel() && x.scalar_type() == whole.dtype;
   }
 
  private:

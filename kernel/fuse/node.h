@@ -8,6 +8,7 @@
 
 #include "add2/torch/device.h"
 #include "add2/torch/plain.h"
+#include "guard.h"
 #include "layout.h"
 
 namespace add2::fuse {
@@ -30,9 +31,6 @@ struct View {
 
 struct Operand : View {
   int argument = -1;  // Of torch's operator, unless it is the result of another of its steps.
-  // To notice a write that comes after the recorder has stopped watching.
-  c10::VariableVersion counter = c10::VariableVersion::DISABLED;
-  uint32_t version = 0;
 };
 
 // A number in the dtype that a kernel reads it in.
@@ -112,6 +110,7 @@ struct Step {
   Tensor row_sums = {};             // If they are known without adding.
   int depth = 1;
   bool follows_write = false;     // It is a write, or reads one that has not been made.
+  bool is_late = false;           // It has outlived its call, for a tensor that autograd saves.
   const char* failure = nullptr;  // Why it can no longer be computed.
   const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
   int line = -1;                  // See Log.
@@ -149,9 +148,10 @@ struct Node : std::enable_shared_from_this<Node> {
 
   int64_t order = 0;  // Of recording.
   std::unique_ptr<Step> step;
-  c10::Storage storage;            // Once it has no step.
-  bool is_temporary = false;       // No tensor has that storage.
-  std::weak_ptr<Promise> promise;  // Through which the user's tensors wait for it.
+  c10::Storage storage;             // Once it has no step.
+  std::optional<WriteGuard> guard;  // Of the program's storage. `storage` is then the guard's.
+  bool is_temporary = false;        // No tensor has that storage.
+  std::weak_ptr<Promise> promise;   // Through which the user's tensors wait for it.
   c10::SmallVector<std::weak_ptr<Node>, 2> readers;
   std::vector<Node*> writes;  // To its storage, that have not been made. They are apart.
 

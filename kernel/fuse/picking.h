@@ -65,10 +65,23 @@ class Picking : public LongRows {
     if (!step.row_sums.defined() || step.result.sizes.back() != grad.size(-1) ||
         output.scalar_type() != grad.scalar_type())
       return false;
-    const Tensor sums = (step.row_sums.to(at::kFloat) + 0).view(with_one_column(grad.sizes()));
-    return finish(recorded([&] {
-      return at::addcmul(grad, -output.to(at::kFloat).exp(), sums).to(arguments_[3].toScalarType());
-    }));
+    const Tensor known_sums = step.row_sums;
+    const auto run = [&](Arguments arguments) {
+      const Tensor& own = arguments[0].toTensor();
+      const Tensor sums = ((own.is_same(grad) ? known_sums : own.sum(-1)).to(at::kFloat) + 0)
+                              .view(with_one_column(own.sizes()));
+      return Results{recorded([&] {
+        return at::addcmul(own, -arguments[1].toTensor().to(at::kFloat).exp(), sums)
+            .to(arguments[3].toScalarType());
+      })};
+    };
+    const auto probe = [&] {
+      const Tensor scores = values_like(grad, {9, grad.size(-1)}, 1).log_softmax(-1);
+      const Tensor one_each = at::zeros_like(scores);
+      one_each.diagonal().copy_(values_like(grad, {9}, 2));
+      return torch::jit::Stack{one_each, scores, -1, arguments_[3]};
+    };
+    return run_if_trusted({grad.size(-1), int(arguments_[3].toScalarType())}, run, probe);
   }
 
  private:

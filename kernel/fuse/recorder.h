@@ -7,8 +7,10 @@
 
 #include <torch/library.h>
 
+#include "access.h"
 #include "images.h"
 #include "norm_gradients.h"
+#include "overrides.h"
 #include "picking.h"
 #include "reductions.h"
 
@@ -27,14 +29,14 @@ class Recorder {
       const Locked locked;
       const Watching paused(false);
       const Call call(Call::Kind::Function);
+      const auto recording = scoped(running, Running::Recorder);
       // Ours has nothing on torch's kernel for one long softmax.
       const bool is_softmax = known.in_short_rows == &Reductions::softmax ||
                               known.in_short_rows == &Reductions::log_softmax;
       const Results results = reduce(op, known, stack, &call, /*may_be_spelled=*/!is_softmax);
       if (results.empty()) return false;
-      TensorRefs due;
-      for (const Tensor& result : results) due.push_back(&result);
-      Tape::get().make_way(due, {});
+      Tape::get().must_run_at_once([] { return false; });
+      compute(results);
       stack.assign(results.begin(), results.end());
     }
     await_kernels(/*is_patient=*/true);
@@ -49,6 +51,7 @@ class Recorder {
 
   enum class Role {
     Other,
+    Foreign,    // It is another library's.
     Composite,  // It calls other operators, and touches no element itself.
     Blind,      // It looks at no element of its arguments.
     View,
@@ -68,7 +71,6 @@ class Recorder {
   };
 
   static inline auto& operators_ = *new ska::flat_hash_map<const c10::FunctionSchema*, Operator>;
-  static inline thread_local bool is_in_operator_ = false, is_making_view_ = false;
 
   // ---- What each of ATen's operators is
 
@@ -85,7 +87,6 @@ class Recorder {
       if (known.role == Role::View && name.name != "aten::detach")
         recorded_.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<make_view>());
     }
-    PromisedTensor::keep = keep;
 #ifndef _WIN32
     // A child would stay inside the call for ever, as a DataLoader's workers do.
     pthread_atfork(nullptr, nullptr, [] {
@@ -104,16 +105,8 @@ class Recorder {
     const c10::FunctionSchema& schema = op.schema();
     const std::string name = schema.name().substr(6);
     Operator known;
-    for (size_t i = 0; i < schema.arguments().size(); ++i) {
-      const c10::Argument& argument = schema.arguments()[i];
-      // Batch norm does not own up to its writes.
-      const bool writes = argument.alias_info() ? argument.alias_info()->isWrite()
-                                                : argument.name().rfind("running_", 0) == 0;
-      known.writes |= uint64_t{writes} << i;
-    }
+    known.writes = writes_of(schema);
     const bool is_like = name.size() > 5 && name.substr(name.size() - 5) == "_like";
-    // `x.data = y` asks this of its two tensors, and then copies y's storage unseen.
-    if (name == "_has_compatible_shallow_copy_type") return known;
     find_others(c10::toString(schema.operator_name()), known);
     if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
         !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)) {
@@ -207,23 +200,12 @@ class Recorder {
 
   // Another library's operator may write whatever it is given.
   static const Operator& operator_of(const c10::OperatorHandle& op) {
-    static const Operator kForeign{Role::Other, ~uint64_t{0}};
+    static const Operator kForeign{Role::Foreign, ~uint64_t{0}};
     const auto found = operators_.find(&op.schema());
     return found == operators_.end() ? kForeign : found->second;
   }
 
   // ---- The kernels
-
-  static Arguments arguments_of(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
-    return torch::jit::last(stack, op.schema().arguments().size());
-  }
-
-  template <class Body>
-  static void for_each_tensor(const c10::IValue& argument, const Body& body) {
-    for (const c10::IValue& item : argument.isList() ? argument.toListRef() : Arguments(argument)) {
-      if (item.isTensor() && item.toTensor().defined()) body(item.toTensor());
-    }
-  }
 
   // If not, the call is spared the way down.
   static bool concerns_autograd(Arguments arguments) {
@@ -247,7 +229,7 @@ class Recorder {
     // An absent bias is a tensor without a device, which brings the second of these.
     constexpr c10::DispatchKeySet kOrdinary =
         kPlainKeys | c10::DispatchKeySet({Key::BackendSelect, Key::AutogradOther});
-    const auto inside = scoped(is_in_operator_, true);
+    const auto inside = scoped(running, Running::Operator);
     keys = keys - c10::DispatchKeySet(kRecorderKey);
     const Operator& known = operator_of(op);
     const c10::DispatchKeySet with_low_key = (keys - known.skipped).add(kLowKey);
@@ -261,12 +243,17 @@ class Recorder {
       return;
     } else if (known.role == Role::View) {
       const Tensor& self = arguments_of(op, *stack)[0].toTensor();
-      if (PromisedTensor::of(self) && op.hasKernelForDispatchKey(kLowKey)) keys = with_low_key;
+      // Most views of a finished tensor are only read, so they are spared the way down. A matrix
+      // product's result is an `_unsafe_view`, which takes the place of its base.
+      const bool replaces_base = !op.schema().returns()[0].alias_info();
+      const auto latest = replaces_base ? Promise::State::Private : Promise::State::Stale;
+      if (PromisedTensor::of(self, latest) && op.hasKernelForDispatchKey(kLowKey))
+        keys = with_low_key;
     } else if (known.role == Role::Step) {
       if (concerns_autograd(arguments_of(op, *stack)))
         return op.redispatchBoxed(with_low_key, stack);
       const Watching paused(false);
-      if (!record_or_make_way(op, known, *stack)) return op.redispatchBoxed(keys, stack);
+      if (!record_or_make_way(op, known, *stack)) return run_kernel(op, keys, stack);
       if (known.reader.target >= 0 && keys.has(Key::ADInplaceOrView))
         bump_version(stack->back().toTensor());
       return;
@@ -277,24 +264,27 @@ class Recorder {
         return op.redispatchBoxed(keys, stack);
     }
     const Watching paused(false);
+    const bool is_kernel =
+        (keys | kOrdinary) == kOrdinary && known.role != Role::Foreign && known.role != Role::View;
+    is_kernel ? run_kernel(op, keys, stack) : op.redispatchBoxed(keys, stack);
+  }
+
+  // Runs one of torch's own operators. Its new results are adopted, so that writes to them may
+  // wait.
+  static void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                         torch::jit::Stack* stack) {
+    const auto inside = scoped(running, Running::Kernel);
     op.redispatchBoxed(keys, stack);
+    for (auto result = stack->end() - op.schema().returns().size(); result != stack->end();
+         ++result) {
+      if (result->isTensor()) PromisedTensor::adopt(result->toTensor());
+    }
   }
 
   static void make_way(const c10::OperatorHandle& op, const Operator& known,
                        const torch::jit::Stack& stack, Log::Left::Reason reason) {
     Tape::check_may_run();
-    if (!Tape::is_idle()) {
-      TensorRefs read, written;
-      const Arguments arguments = arguments_of(op, stack);
-      for (size_t i = 0; i < arguments.size(); ++i) {
-        for_each_tensor(arguments[i], [&](const Tensor& tensor) {
-          read.push_back(&tensor);
-          if (known.writes >> std::min<size_t>(i, 63) & 1) written.push_back(&tensor);
-        });
-      }
-      const Locked locked;
-      Tape::get().make_way(read, written);
-    }
+    make_way_for(arguments_of(op, stack), known.writes);
     if (log && Call::here()) log->left.push_back({name_of(op), reason});
   }
 
@@ -303,7 +293,7 @@ class Recorder {
     const Watching paused(false);
     const Operator& known = operator_of(op);
     if (!record_or_make_way(op, known, *stack))
-      op.redispatchBoxed(keys.remove(kLowKey) | known.skipped, stack);
+      run_kernel(op, keys.remove(kLowKey) | known.skipped, stack);
   }
 
   static bool record_or_make_way(const c10::OperatorHandle& op, const Operator& known,
@@ -321,15 +311,26 @@ class Recorder {
     Call* const call = Call::here();
     if (!call && !BackwardPass::is_in_fused_node()) return false;
     const Arguments arguments = arguments_of(op, stack);
+    if (is_called_by_extension() || is_overridden(op, arguments)) return false;
+    const auto recording = scoped(running, Running::Recorder);
     // The rows of a list may each have another.
     if (known.reader.row && !Tape::is_rehearsing && !(call && call->kind == Call::Kind::Rows))
       read_cpu_scalar(*known.reader.row, stack.data() + stack.size() - arguments.size());
     Results results = known.reader.read ? map(op, known.reader, arguments, call)
                                         : reduce(op, known, arguments, call);
     if (results.empty()) return false;
+    if (Tape::get().must_run_at_once([&] { return call && call->runs_only_operators(); }))
+      compute(results);
     torch::jit::drop(stack, arguments.size());
     for (Tensor& result : results) stack.emplace_back(std::move(result));
     return true;
+  }
+
+  // Also makes every pending write.
+  static void compute(const Results& results) {
+    TensorRefs due;
+    for (const Tensor& result : results) due.push_back(&result);
+    Tape::get().make_way(due, {});
   }
 
   // Beside a GPU's floats, torch takes a CPU tensor without dimensions as it would that number.
@@ -356,10 +357,7 @@ class Recorder {
     if (!step) return {};
     step->caller = call;
     step->invocation = invocation_of(op, arguments, reader.target);
-    Results results;
-    if (Tensor result = Tape::get().record(reading, std::move(step)); result.defined())
-      results.push_back(std::move(result));
-    return results;
+    return {Tape::get().record(reading, std::move(step))};
   }
 
   static Results reduce(const c10::OperatorHandle& op, const Operator& known, Arguments arguments,
@@ -379,13 +377,14 @@ class Recorder {
                         torch::jit::Stack* stack) {
     const Locked locked;
     const Tensor self = arguments_of(op, *stack)[0].toTensor();
-    const auto making = scoped(is_making_view_, true);
+    const auto making = scoped(running, Running::View);
     op.redispatchBoxed(keys.remove(kLowKey), stack);
-    const PromisedTensor* const base = PromisedTensor::of(self);
+    const PromisedTensor* const base = PromisedTensor::of(self, Promise::State::Private);
     if (!base) return;
     const auto promised = [&](const Tensor& view) {
       const c10::TensorImpl& made = *view.unsafeGetTensorImpl();
-      return Tensor(base->like(made, made.version_counter(), made.allow_tensor_metadata_change()));
+      return Tensor(PromisedTensor::copy_of(made, base->promise(), made.version_counter(),
+                                            made.allow_tensor_metadata_change()));
     };
     c10::IValue& result = stack->back();
     if (result.isTensor()) return result = promised(result.toTensor()), void();
@@ -393,27 +392,9 @@ class Recorder {
     for (size_t i = 0; i < views.size(); ++i) views.set(i, promised(views[i]));
   }
 
-  // ---- A promise whose memory is asked for
-
-  static void keep(const PromisedTensor& tensor) {
-    if (is_making_view_) return;
-    const Locked locked;
-    if (!is_asked_by_engine(tensor)) Tape::get().keep(tensor);
-  }
-
-  // Before the engine adds two gradients, it looks whether their storage is shared. Between the
-  // operators of one of torch's own nodes, with no hook, nothing else can be asking.
-  static bool is_asked_by_engine(const PromisedTensor& tensor) {
-    if (is_in_operator_ || !is_watching() || !tensor.is_waiting()) return false;
-    const auto node = torch::autograd::get_current_node();
-    return node && !tensor.promise()->node->step->caller && !tensor.pyobj_slot()->load_pyobj() &&
-           c10::isFloatingType(tensor.dtype().toScalarType()) &&
-           std::strstr(typeid(*node).name(), "generated") && node->pre_hooks().empty() &&
-           node->post_hooks().empty() && node->tensor_pre_hooks().empty();
-  }
-
   torch::Library everything_{torch::Library::IMPL, "_", kRecorderKey, __FILE__, __LINE__};
   torch::Library recorded_{torch::Library::IMPL, "aten", kLowKey, __FILE__, __LINE__};
+  AccessHooks hooks_;
 };
 
 }  // namespace add2::fuse

@@ -1,4 +1,10 @@
 // The calls that have been recorded and not yet run, and the rules for when they are.
+//
+// Work waits only on memory whose use add2 is sure to hear of:
+//
+//   a PromisedTensor with no other alias     every access is heard    reads and writes may wait
+//   other memory from torch's allocator      a WriteGuard hears writes    reads may wait
+//   borrowed, exported or shared memory      nothing is heard         nothing waits
 #pragma once
 
 #include "executor.h"
@@ -29,18 +35,26 @@ class Tape {
 
   using Tensors = decltype(Reading::operands);
 
-  // Returns what the call returns; or nothing if it must be made at once after all.
+  // Returns what the call returns. The caller then asks must_run_at_once().
   Tensor record(const Reading& call, std::unique_ptr<Step> step) {
     prepare(call.operands, step->stream);
     if (!writes_.empty() && !call.raises() && broadcasts_write(call.operands, *step)) run({});
-    if (call.target && !prepare_target(*call.target, *step)) return {};
+    if (call.target) prepare_target(*call.target, *step);
     for (const auto& [argument, tensor] : call.operands)
       step->operands.push_back(read(*tensor, argument));
     const NodePointer node = add(std::move(step));
     return call.target ? (overwrite(*call.target, node), *call.target) : promise(node);
   }
 
-  // The next four are the parts of that, for an operator that becomes several steps.
+  // Whether the calls that were recorded since the last time read or write memory that no guard
+  // protects, or write memory that other code could read unheard.
+  bool must_run_at_once(c10::function_ref<bool()> runs_only_operators) {
+    const bool is_unguarded = std::exchange(has_unguarded_access_, false),
+               is_visible = std::exchange(has_visible_write_, false);
+    return !is_rehearsing && (is_unguarded || (is_visible && !runs_only_operators()));
+  }
+
+  // The next four are the parts of record(), for an operator that becomes several steps.
 
   // Computes whatever a step could not simply follow.
   void prepare(const Tensors& operands, c10::Stream stream) {
@@ -59,11 +73,8 @@ class Tape {
 
   Operand read(const Tensor& tensor, int argument) {
     Operand operand{{nullptr, Layout::of(tensor)}, argument};
-    operand.counter = tensor.unsafeGetTensorImpl()->version_counter();
-    if (operand.counter.enabled()) operand.version = operand.counter.current_version();
     const auto* promised = PromisedTensor::of(tensor);
-    operand.node =
-        promised ? promised->promise()->node : executor.memories.node_of(storage_of(tensor));
+    operand.node = promised ? promised->promise()->node : memory_of(tensor);
     for (Node* write : operand.node->writes) {
       const Layout& target = write->step->target->layout;
       if (!target.may_overlap(operand.layout)) continue;
@@ -92,7 +103,7 @@ class Tape {
 
   Tensor promise(const NodePointer& node) {
     const Step& step = *node->step;
-    const auto made = std::make_shared<Promise>();
+    const auto made = std::make_shared<Promise>(Promise::State::Waiting);
     made->node = node;
     made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
     node->promise = made;
@@ -134,15 +145,30 @@ class Tape {
       if (const auto* promised = PromisedTensor::of(*tensor)) {
         add_readers(*promised->promise()->node, wanted);
       } else if (const c10::Storage& storage = storage_of(*tensor)) {
-        add_readers(storage, wanted);
+        add_readers(*storage.unsafeGetStorageImpl(), wanted);
       }
     }
     run(std::move(wanted));
+    for (const Tensor* tensor : written) {
+      if (const c10::Storage& storage = storage_of(*tensor))
+        executor.memories.forget(*storage.unsafeGetStorageImpl());
+    }
     if (!waiting_.empty()) run(review());
   }
 
-  void keep(const PromisedTensor& promised) {
-    if (promised.is_waiting()) run({due(promised)});
+  // A guard has heard of a write.
+  void make_way_for_write(c10::StorageImpl& storage) {
+    Nodes wanted;
+    add_readers(storage, wanted);
+    run(std::move(wanted));
+    executor.memories.forget(storage);
+  }
+
+  // Brings a tensor's memory up to date.
+  void update(const PromisedTensor& promised) {
+    run(promised.is_waiting() ? Nodes{due(promised)} : Nodes());
+    auto stale = Promise::State::Stale;
+    promised.promise()->state.compare_exchange_strong(stale, Promise::State::Private);
   }
 
   // Something is about to happen of which there is no telling what it touches.
@@ -150,13 +176,32 @@ class Tape {
     keep_where([](Promise&) { return true; });
   }
 
+  // A CUDA graph is about to be replayed, which writes without asking, or its capture is about to
+  // begin or end. Nothing may wait across that, not even a tensor that autograd has saved. Work
+  // from outside a capture must not be launched into it.
+  void make_way_for_graph() {
+    const auto is_due = [](Promise& promise) {
+      const c10::Stream stream = promise.node->step->stream;
+      return stream.device().is_cuda() &&
+             is_being_captured(stream) == is_capturing(stream.device());
+    };
+    keep_where(is_due);
+    Nodes roots;
+    for (const auto& weak : saved_) {
+      const auto promise = weak.lock();
+      if (promise && promise->is_waiting() && !failure_of(*promise) && is_due(*promise))
+        roots.push_back(promise->node);
+    }
+    run(std::move(roots));
+  }
+
   // A call is over. If it has made a graph, what only autograd holds may be left for the backward
   // pass to compute again. Needs the GIL.
   void finish(const void* caller, bool has_made_graph) {
     keep_where([&](Promise& promise) {
       if (promise.node->step->caller != caller) return false;
-      promise.is_saved =
-          has_made_graph && !is_held_by_python(promise) && can_outlive_call(promise.node);
+      if (has_made_graph && !is_held_by_python(promise) && is_worth_recomputing(promise.node))
+        save(promise.node);
       return !promise.is_saved;
     });
   }
@@ -197,6 +242,12 @@ class Tape {
 
   // ---- Recording
 
+  NodePointer memory_of(const Tensor& tensor) {
+    NodePointer node = executor.memories.node_of(storage_of(tensor));
+    has_unguarded_access_ |= !node->guard;
+    return node;
+  }
+
   // As stochastic depth does with its mask. The two could not share a kernel, and no step that
   // follows a write can be stored apart from it.
   bool broadcasts_write(const Tensors& operands, const Step& step) {
@@ -207,34 +258,22 @@ class Tape {
     });
   }
 
-  // False if the write cannot wait.
-  bool prepare_target(const Tensor& target, const Step& step) {
+  void prepare_target(const Tensor& target, const Step& step) {
     if (const auto* promised = PromisedTensor::of(target)) {
       const Promise& promise = *promised->promise();
-      if (step.result.bytes() == int64_t(promise.storage.nbytes()) && !promise.is_saved)
-        return true;
+      if (step.result.bytes() == int64_t(promise.storage.nbytes()) && !promise.is_saved) return;
       run({due(*promised)});
     }
-    if (!executor.memories.aliases_of(storage_of(target)).empty()) return false;
-    // Its version is about to change, so whatever has outlived its call cannot wait any longer.
-    Nodes saved;
-    if (has_saved_) add_readers(storage_of(target), saved);
-    const auto is_saved = [](const NodePointer& node) {
-      const auto promise = node->promise.lock();
-      return promise && promise->is_saved;
-    };
-    if (std::any_of(saved.begin(), saved.end(), is_saved) ||
-        !can_follow(target, step.stream, /*replaces=*/true)) {
-      run(std::move(saved));
+    if (!storage_of(target).resizable()) {
+      make_way({}, {&target});  // It may have borrowed memory that has readers.
+    } else if (!can_follow(target, step.stream, /*replaces=*/true)) {
+      run({});
     }
-    return true;
   }
 
   // Whether a view either lies apart from each write that has not been made, or can stand for it.
-  bool can_follow(const Tensor& tensor, c10::Stream stream, bool replaces) const {
-    for (const NodePointer& alias : executor.memories.aliases_of(storage_of(tensor))) {
-      if (!alias->writes.empty()) return false;
-    }
+  bool can_follow(const Tensor& tensor, c10::Stream stream, bool replaces) {
+    if (!storage_of(tensor).resizable()) return false;  // It may have borrowed what is written.
     const NodePointer memory = executor.memories.find(storage_of(tensor));
     if (!memory || memory->writes.empty()) return true;
     const Layout view = Layout::of(tensor);
@@ -254,8 +293,13 @@ class Tape {
       promise.node = node;
       return add_weakly(waiting_, promised->promise());
     }
-    const View& view = node->step->target.emplace(
-        View{executor.memories.node_of(storage_of(target)), Layout::of(target)});
+    const View& view = node->step->target.emplace(View{memory_of(target), Layout::of(target)});
+    const auto* const heard = PromisedTensor::of(target, Promise::State::Private);
+    if (heard && heard->has_no_other_alias()) {
+      heard->promise()->state = Promise::State::Stale;
+    } else {
+      has_visible_write_ = true;
+    }
     node->step->follows_write = true;
     auto& pending = view.node->writes;
     const auto is_replaced = [&](Node* write) {
@@ -270,18 +314,9 @@ class Tape {
 
   // Why a promise can no longer be kept; null if it can.
   static const char* failure_of(const Promise& promise) {
-    if (!promise.is_saved && !Step::any_has_failed) return nullptr;
+    if (!Step::any_has_failed) return nullptr;
     for (const NodePointer& node : steps_behind(promise.node)) {
       if (node->step->failure) return node->step->failure;
-      for (const Operand& operand : node->step->operands) {
-        if (!promise.is_saved || operand.node->step || operand.node->is_temporary ||
-            !operand.counter.enabled())
-          continue;
-        if (operand.counter.current_version() != operand.version) {
-          return "one of the variables needed for gradient computation has been modified by an "
-                 "inplace operation since the fused call. Overwrite a clone of it instead";
-        }
-      }
     }
     return nullptr;
   }
@@ -304,10 +339,10 @@ class Tape {
     }
   }
 
-  void add_readers(const c10::Storage& storage, Nodes& found) const {
+  void add_readers(c10::StorageImpl& storage, Nodes& found) {
     if (const NodePointer memory = executor.memories.find(storage)) add_readers(*memory, found);
-    for (const NodePointer& alias : executor.memories.aliases_of(storage))
-      add_readers(*alias, found);
+    for (const NodePointer& lender : executor.memories.lenders_of(storage))
+      add_readers(*lender, found);
   }
 
   // A write to memory that no tensor has any longer need not be made. It becomes an ordinary step,
@@ -316,7 +351,7 @@ class Tape {
     Nodes followers;
     const auto forgo = [&](const NodePointer& write) {
       Node& memory = *write->step->target->node;
-      if (!is_ours_alone(memory.storage)) return false;
+      if (!is_ours_alone(memory)) return false;
       memory.is_temporary = true, memory.writes.clear();
       write->step->target.reset();
       return followers.push_back(write), true;
@@ -340,10 +375,9 @@ class Tape {
     }
   }
 
-  // Memory from anywhere but torch's allocator may be another library's, or another process's.
-  static bool is_ours_alone(const c10::Storage& storage) {
-    return storage.use_count() == 1 &&
-           storage.data_ptr().get_deleter() == allocator_of(storage.device())->raw_deleter();
+  // Whether the program has no tensor of that memory.
+  static bool is_ours_alone(const Node& memory) {
+    return memory.is_temporary || (memory.guard && memory.guard->is_sole_owner());
   }
 
   // Computes these, and makes every write.
@@ -374,12 +408,11 @@ class Tape {
     const auto others_remain = c10::make_scope_exit([&] {
       // After a failure they wait to be asked for, or they would fail the next call too.
       for (const NodePointer& root : roots) {
-        if (const auto promise = root->promise.lock(); promise && root->step)
-          promise->is_saved = has_saved_ = true;
+        if (root->step) save(root);
       }
       const auto is_over = [](const auto& weak) {
         const auto promise = weak.lock();
-        return !promise || promise->is_kept || promise->is_saved || failure_of(*promise);
+        return !promise || !promise->is_waiting() || promise->is_saved || failure_of(*promise);
       };
       for (auto* list : {&waiting_, &resting_})
         list->erase(std::remove_if(list->begin(), list->end(), is_over), list->end());
@@ -387,9 +420,8 @@ class Tape {
     for (auto* list : {&waiting_, &resting_}) {
       for (const auto& weak : *list) {
         const auto promise = weak.lock();
-        if (!promise || promise->is_kept || promise->is_saved) continue;
+        if (!promise || !promise->is_waiting() || promise->is_saved) continue;
         if (!failure_of(*promise) && is_due(*promise)) roots.push_back(promise->node);
-        has_saved_ |= promise->is_saved;
       }
     }
     run(roots);
@@ -411,19 +443,13 @@ class Tape {
       const Node& node = *input.node;
       const int64_t bytes = node.step ? node.step->result.bytes() : node.storage.nbytes();
       read += input.layout.bytes(), held += bytes;
-      if (!node.step && is_held_once(node.storage)) kept_alive += bytes;
+      if (!node.step && is_ours_alone(node)) kept_alive += bytes;
     });
     const int64_t own = promised->step->result.bytes(), allowed = own + own / 8;
     if (read <= allowed && held <= allowed) return Fate::Rest;
     if (kept_alive > allowed) return Fate::Store;
     if (read <= allowed && held <= 4 * own) return Fate::Lean;
     return is_at_hand ? Fate::Store : Fate::Wait;
-  }
-
-  // Its Python object, if it ever had one, lives as long as it does, and counts as a holder.
-  static bool is_held_once(const c10::Storage& storage) {
-    return storage.use_count() ==
-           1u + bool(storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj());
   }
 
   // Each memory that a node is computed from, once.
@@ -447,6 +473,7 @@ class Tape {
              !std::count(roots.begin(), roots.end(), node);
     };
     for (const NodePointer& node : steps_behind(roots)) {
+      if (node->step->is_late) LateReads::add(node->step->stream);
       if (is_awaited(node) && fate_of(node, roots, /*is_at_hand=*/true) == Fate::Store)
         roots.push_back(node);
       // A norm's statistics cost nothing now, and a pass of their own later.
@@ -464,7 +491,7 @@ class Tape {
     const auto stops_waiting = [&](const std::weak_ptr<Promise>& weak) {
       const auto promise = weak.lock();
       const bool is_crowded = remaining-- > kMaxWaiting;
-      if (!promise || promise->is_kept || failure_of(*promise)) return true;
+      if (!promise || !promise->is_waiting() || failure_of(*promise)) return true;
       const Fate fate = fate_of(promise->node, costly, is_crowded);
       if (fate == Fate::Store) costly.push_back(promise->node);
       if (fate != Fate::Store && fate != Fate::Rest && !is_crowded) return false;
@@ -474,9 +501,23 @@ class Tape {
     return costly;
   }
 
-  // A later write to an input could only be reported. So it must be noticeable, and the input must
-  // not be a result of the call, which the caller has every right to overwrite.
-  bool can_outlive_call(const NodePointer& node) const {
+  // Lets a promise outlive its call. The guards of its inputs stay in place until it is computed.
+  void save(const NodePointer& node) {
+    const auto promise = node->promise.lock();
+    if (!promise) return;
+    promise->is_saved = true;
+    add_weakly(saved_, promise);
+    for (const NodePointer& step : steps_behind(node)) {
+      if (std::exchange(step->step->is_late, true)) continue;
+      for (const Operand& input : step->step->operands) {
+        if (!input.node->step) record_stream(input.node->storage, step->step->stream);
+      }
+    }
+  }
+
+  // Not from a result of the call. The caller is likely to overwrite that, which would force the
+  // work anyway.
+  bool is_worth_recomputing(const NodePointer& node) const {
     Nodes results;
     for (const NodePointer& step : steps_behind(node)) {
       const auto promise = step->promise.lock();
@@ -487,16 +528,15 @@ class Tape {
     bool can = fate_of(node, results, true) != Fate::Store;
     for_each_input(node, results, [&](const Operand& input) {
       const auto promise = input.node->promise.lock();
-      can &= input.counter.enabled() && input.node->writes.empty() &&
-             !(promise && is_held_by_python(*promise));
+      can &= input.node->writes.empty() && !(promise && is_held_by_python(*promise));
     });
     return can;
   }
 
-  std::vector<std::weak_ptr<Promise>> waiting_, resting_;
+  std::vector<std::weak_ptr<Promise>> waiting_, resting_, saved_;
   Nodes writes_;  // In order, with those that a later one replaces.
   int64_t recorded_ = 0;
-  bool has_saved_ = false;
+  bool has_unguarded_access_ = false, has_visible_write_ = false;
 };
 
 }  // namespace add2::fuse

@@ -128,18 +128,24 @@ class Gpu {
     CUlibrary library;  // Stays loaded.
     CUkernel kernel;
     CUfunction function;
-    check(ADD2_DRIVER(cuLibraryLoadData)(&library, binary.data(), nullptr, nullptr, 0, nullptr,
-                                         nullptr, 0));
-    check(ADD2_DRIVER(cuLibraryGetKernel)(&kernel, library, symbol.c_str()));
-    check(ADD2_DRIVER(cuKernelGetFunction)(&function, kernel));
+    CUresult result = ADD2_DRIVER(cuLibraryLoadData)(&library, binary.data(), nullptr, nullptr, 0,
+                                                     nullptr, nullptr, 0);
+    if (!result) result = ADD2_DRIVER(cuLibraryGetKernel)(&kernel, library, symbol.c_str());
+    if (!result) result = ADD2_DRIVER(cuKernelGetFunction)(&function, kernel);
+    if (result && result != CUDA_ERROR_OUT_OF_MEMORY)
+      throw NoKernel("this GPU does not load the compiled kernel: " + text_of(result));
+    check(result);
     return {stream_.device, function, architecture >= 90};
   }
 
-  static void check(CUresult result) {
-    if (result == CUDA_SUCCESS) return;
+  static std::string text_of(CUresult result) {
     const char* text = "unknown error";
     ADD2_DRIVER(cuGetErrorString)(result, &text);
-    throw std::runtime_error(std::string("add2: kernel launch failed: ") + text);
+    return text;
+  }
+
+  static void check(CUresult result) {
+    if (result) throw std::runtime_error("add2: kernel launch failed: " + text_of(result));
   }
 
   void check(cudaError_t error) const {
