@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import EagerAndRecordGraphs
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -99,6 +100,19 @@ def test_the_graph_runs_under_fuse(device):
     compiled(x)
     (kernel,) = add2._C.fuse_log(lambda: compiled(x), int).kernels
     assert kernel.operators == ["mul", "add"]
+
+
+@pytest.mark.parametrize("name", ["cond", "flex_attention"])
+def test_higher_order_operators_run(name):
+    """A user's Triton kernel is one too: test_replay.py runs that."""
+
+    def function(x):
+        if name == "cond":
+            return torch.cond(x.sum() > 0, lambda x: x * x + x, lambda x: x * 2 - x, (x * 3,)) + 1
+        return flex_attention(x * 2, x, x) + 1
+
+    x = torch.randn(1, 2, 16, 16)
+    assert_same(torch.compile(function, backend="add2", fullgraph=True)(x), function(x))
 
 
 REWRITTEN = {
