@@ -549,7 +549,7 @@ def test_capturing_stops_when_shapes_do_not_come_back(count, monkeypatch):
 
 
 @pytest.mark.cuda
-def test_a_buffer_that_each_call_assigns_is_not_captured_again_and_again(count):
+def test_a_buffer_that_each_call_assigns_is_not_captured_again_and_again(count, monkeypatch):
     class Sum(nn.Module):
         def __init__(self):
             super().__init__()
@@ -559,10 +559,11 @@ def test_a_buffer_that_each_call_assigns_is_not_captured_again_and_again(count):
             self.total = self.total + x
             return self.total * 2
 
+    monkeypatch.setattr(replayed, "kernel_flags", lambda: count.update(["keys"]))
     compiled, eager, x = replaying(Sum()), Sum(), randn(8)
     for _ in range(100):
         assert_same(compiled(x), eager(x))
-    assert count["captures"] <= 2
+    assert count["captures"] <= 2 and 0 < count["keys"] < 40
 
 
 @pytest.mark.cuda

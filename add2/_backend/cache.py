@@ -22,6 +22,8 @@ _REPLAYS_THAT_PAY = 16  # A graph that is dropped with fewer replays was a loss.
 _FREE_LOSSES = 8  # Each further loss doubles the calls that a capture waits for,
 _MAX_LOSSES = 16  # up to 256 calls.
 _MAX_OVERFLOWS = 2  # The first may have been the fault of other graphs, which are then gone.
+_MAX_EXPIRIES = 8  # After so many keys in a row have outlived their tensors, with no replay,
+_PAUSE = 128  # this many calls are not even looked up.
 
 _clock = itertools.count(1)
 
@@ -44,8 +46,10 @@ class Record:
 
     def count_replay(self) -> None:
         self.replays, self.last_call = self.replays + 1, next(_clock)
-        if self.replays == _REPLAYS_THAT_PAY and (cache := self._cache()):
-            cache.losses //= 2
+        if cache := self._cache():
+            cache.expiries = 0
+            if self.replays == _REPLAYS_THAT_PAY:
+                cache.losses //= 2
 
     def drop_graph(self) -> None:
         if self.capture and self.replays < _REPLAYS_THAT_PAY and (cache := self._cache()):
@@ -58,6 +62,7 @@ _records_with_graphs: weakref.WeakSet[Record] = weakref.WeakSet()
 
 def _forget(cache: "weakref.ref[GraphCache]", key: Hashable, _: object) -> None:
     if (owner := cache()) and (record := owner.records.pop(key, None)):
+        owner.expiries += record.calls == 1 and not record.capture
         record.drop_graph()
 
 
@@ -108,11 +113,18 @@ def _make_room(record: Record, needed: int, device: torch.device) -> bool:
 
 
 class GraphCache:
-    """The records of one of Dynamo's graphs. Its methods are called with `recording.lock` held."""
+    """The records of one of Dynamo's graphs. Only `skips_call` needs no `recording.lock`."""
 
     def __init__(self) -> None:
         self.records: dict[Hashable, Record] = {}
-        self.losses = 0
+        self.losses = self.expiries = self._pause = 0
+
+    def skips_call(self) -> bool:
+        """A buffer that each call assigns anew gives each call a new key, which takes time."""
+        if self.expiries >= _MAX_EXPIRIES:
+            self.expiries, self._pause = 0, _PAUSE
+        self._pause = max(self._pause - 1, 0)
+        return self._pause > 0
 
     def add(self, key: Hashable, storages: Iterable[object]) -> Record:
         if len(self.records) >= _MAX_RECORDS:

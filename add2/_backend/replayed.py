@@ -59,7 +59,7 @@ class Replayed:
             (self._device,) = devices_of(graph)
 
     def __call__(self, *args: Any) -> Any:
-        if not self._is_possible or _is_intercepted():
+        if not self._is_possible or self._cache.skips_call() or _is_intercepted():
             return self._run(*args)
         if self._needs_gradients and torch.is_grad_enabled():
             self._give_up("it needs gradients")
