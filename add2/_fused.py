@@ -74,8 +74,8 @@ class Fused(Generic[Parameters, Result]):
     def foreach(self, /, *args: Any, **kwargs: Any) -> list[Result]:
         """Calls the function along the arguments that are lists, with the others shared.
 
-        Rows of like tensors run in few launches, if the function cannot tell them apart. Every row
-        is checked before any is written.
+        If the function names only tensors, numbers and pointwise operators, rows of like tensors
+        run in few launches, and every row is checked before any is written.
         """
         rows = Rows(args, kwargs)
         if is_dynamo_compiling():

@@ -75,8 +75,8 @@ WRITES = """
 OUTSIDE = """
     (see(reader(a)()), b)[1]; (writer(a)(), b)[1]; (t := a * b, writer(a)(), t + a)[-1]
     (w := writer(a), t := a - n, w(), t)[-1]; (r := reader(a), a.mul_(n), see(r()), b)[-1]
-    (t := a * 2, t.add_(1), see(reader(t)()), t)[-1]; (t := a.flip(0), t.add_(1), writer(t)(), t)[-1]
-    (see(earlier[0]()), a)[1]; (earlier[1](), a)[1]
+    (t := a * 2, t.add_(1), see(reader(t)()), t)[-1]; (see(earlier[0]()), a)[1]
+    (t := a.flip(0), t.add_(1), writer(t)(), t)[-1]; (earlier[1](), a)[1]
 """
 
 

@@ -158,7 +158,7 @@ def test_nothing_goes_stale_and_new_numbers_and_sizes_compile_nothing(device, mo
     monkeypatch.setattr(add2._runtime, "start", lambda *_: pytest.fail("compiled"))
     module.rate, module.weight = 0.5, torch.nn.Parameter(torch.full((4,), 3.0, device=device))
     assert module.train()(x).unique() == 1.5 + 3
-    assert module(torch.ones(300_000, 4, device=device)).unique() == 1.5 + 4
+    assert module(torch.ones(300, 4, device=device)).unique() == 1.5 + 4
 
 
 def test_what_is_not_pointwise_sees_finished_tensors(device):

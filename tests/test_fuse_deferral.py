@@ -62,7 +62,7 @@ def test_aliases_and_graphs_from_before_the_call(reader, writer, device):
     def program(fuse):
         (x,) = vectors(device, 1)
         read, write = reader(x), writer(x)
-        return fuse(lambda: (x * 2 + 1, write(), x.add_(1) * 2, read())[::2] + (read(),))()
+        return fuse(lambda: (x * 2 + 1, (write(), 0)[1], x.add_(1) * 2, read()))()
 
     as_eager(program)
 
@@ -134,14 +134,26 @@ def test_compiled_code_inside(how, device):
 
 
 @pytest.mark.cuda
-def test_a_graph_with_dropout_draws_new_numbers():
+@pytest.mark.parametrize("is_captured_inside", [False, True])
+def test_a_graph_with_dropout_draws_new_numbers(is_captured_inside):
     def program(fuse):
-        x, graph = torch.ones(999, device="cuda"), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            dropped = F.dropout(x)
+        def capture():
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                return graph, F.dropout(x)
+
+        x = torch.ones(999, device="cuda")
+        graph, dropped = fuse(capture)() if is_captured_inside else capture()
         return [fuse(lambda: (graph.replay(), dropped + 1)[1])() for _ in range(3)]
 
     as_eager(program)
+
+
+@pytest.mark.slow
+def test_a_higher_order_operator_inside(device):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x - 1, (x * x + x,)) + 1
+
+    as_eager(lambda fuse: fuse(function)(*vectors(device, 1)))
 
 
 def restore_generator(x):
@@ -250,6 +262,7 @@ def resized(size):
 
 CHANGES = WRITERS | {
     "in place": lambda x: x.normal_,
+    "out=": lambda x: lambda: torch.geqrf(x.new_ones(1, 64, 64), out=(x.new_empty(0), x[None])),
     "batch norm": update_statistics,
     "freed": resized(0),
     "resized to its own size": resized(256),

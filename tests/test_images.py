@@ -185,4 +185,4 @@ def test_a_whole_network(name, autocasts):
         expected = model(x)
         for _ in range(2):
             assert_same(add2.fuse(model)(x), expected)
-        assert kernels_run(lambda: model(x)) >= 8  # Either network has that many residual sums.
+    assert kernels_run(lambda: model.bfloat16()(x.bfloat16())) >= 8  # One for each residual sum.

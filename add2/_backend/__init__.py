@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .._fused import FusedModel
-from . import higher_order, rewrites
+from . import rewrites
 from .replayed import Replayed
 
 _MODES = (None, "default", "reduce-overhead")
@@ -29,7 +29,6 @@ def compile_graph(
     if options:
         raise ValueError(f"add2: the back end has no options, but was given {', '.join(options)}")
     rewrites.restore_constructors(graph)
-    higher_order.skip_recorder()  # For each graph, since torch defines some only on demand.
     fused = FusedModel(graph)
     return Replayed(graph, example_inputs, fused) if mode == "reduce-overhead" else fused
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._extension import C
-from . import watched
+from . import higher_order, watched
 from .purity import Purity
 
 
@@ -27,6 +27,7 @@ def _install() -> bool:
     else:
         for builtin, effect in builtins:
             C.fuse_watch(builtin, effect)
+        higher_order.skip_recorder()
         return True
     warnings.warn(f"add2.fuse fuses nothing: {reason}", stacklevel=2)
     return False

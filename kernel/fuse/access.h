@@ -138,17 +138,19 @@ class AccessHooks {
   //
   // Every thread passes through BackendSelect, also in inference mode and outside a fused call.
 
-  // On a GPU, the operators that write lists (`_foreach_*`, the fused optimizers) write through
-  // const pointers. The other two depend on who owns the memory.
+  // Some of torch's GPU kernels write through const pointers: those for lists (`_foreach_*`, the
+  // fused optimizers), and the `out=` forms that call a library, such as geqrf's. The two named
+  // operators depend on who owns the memory.
   static bool bypasses_guards(const c10::OperatorHandle& op) {
-    const auto writes_list = [](const c10::Argument& x) {
-      return x.alias_info() && x.alias_info()->isWrite() && x.type()->cast<c10::ListType>();
+    const auto may_not_ask = [&](const c10::Argument& x) {
+      return x.alias_info() && x.alias_info()->isWrite() &&
+             (x.type()->cast<c10::ListType>() || (x.is_out() && !op.hasTag(at::Tag::pointwise)));
     };
     const auto& arguments = op.schema().arguments();
     if (op.hasKernelForDispatchKey(Key::BackendSelect) ||
         op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd))
       return false;
-    return std::any_of(arguments.begin(), arguments.end(), writes_list) ||
+    return std::any_of(arguments.begin(), arguments.end(), may_not_ask) ||
            op.schema().name() == "aten::record_stream" || is_lazy_clone(op);
   }
 

@@ -84,7 +84,8 @@ class Builtins {
     if (effect == Effect::RunsBackward)
       return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
     prepare(effect, self, static_cast<PyObject*>(a));
-    auto result = py::reinterpret_steal<py::object>(run());
+    // Its own operators are not deferred: a replay, for one, writes its random seed with `fill_`.
+    auto result = py::reinterpret_steal<py::object>((Watching(false), run()));
     if (result && effect == Effect::SetsStream && !torch::autograd::get_current_node())
       Locked(), LateReads::order_before_current_streams();
     return result.release().ptr();

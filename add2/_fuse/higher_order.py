@@ -11,5 +11,6 @@ _RECORDER_KEY = torch._C._dispatch_key_parse("DeferredInit")  # The key that `fu
 
 def skip_recorder() -> None:
     """`fuse` still hears of the operators that they call, and of the addresses that they take."""
+    _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_RECORDER_KEY)  # For later ones.
     for operator in list(_ops._higher_order_ops.values()):
         operator.fallthrough(_RECORDER_KEY)
