@@ -17,7 +17,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 @functools.cache
-def _engine(part: str = "") -> Any:
+def engine(part: str = "") -> Any:
     return importlib.import_module(f"._fuse{part}", __package__)
 
 
@@ -31,7 +31,7 @@ class Fused(Generic[Parameters, Result]):
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_dynamo_compiling():
             return self._function(*args, **kwargs)
-        return _engine().call_function(self._function, args, kwargs)
+        return engine().call_function(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -80,14 +80,14 @@ class Fused(Generic[Parameters, Result]):
         rows = Rows(args, kwargs)
         if is_dynamo_compiling():
             return [self._function(*rows[i][0], **rows[i][1]) for i in range(rows.length)]
-        return _engine(".lists").foreach(self._function, rows)
+        return engine(".lists").foreach(self._function, rows)
 
     def explain(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> str:
         """The kernels of a call, what it leaves to torch and why, and the bytes that it moves.
 
         It is a real call, on deep copies of the arguments. The random state is then put back.
         """
-        return _engine(".explanation").explain(self, args, kwargs)
+        return engine(".explanation").explain(self, args, kwargs)
 
 
 class FusedModel(Fused[Parameters, Result]):
@@ -96,55 +96,49 @@ class FusedModel(Fused[Parameters, Result]):
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_dynamo_compiling():
             return self._function(*args, **kwargs)
-        return _engine().call_model(self._function, args, kwargs)
+        return engine().call_model(self._function, args, kwargs)
 
 
-class _Unfused:
-    """A fused module's `__wrapped__`. The module itself would send inspect.unwrap in circles."""
+class FusedObject(Fused[Parameters, Result]):
+    """Of a callable that is no function, such as a pipeline. It keeps the object's attributes."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _twin(self._module, forward=self._module.forward.__wrapped__)(*args, **kwargs)  # type: ignore[attr-defined]
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        vars(self).update(_function=function, __wrapped__=function)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._module, name)
+        if name == "_function" or name.startswith("__"):
+            return super().__getattr__(name)
+        found = getattr(self._function, name)
+        if not isinstance(found, types.MethodType):
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            """`pipeline.to(...)` returns the pipeline, which is to stay fused."""
+            result = found(*args, **kwargs)
+            return self if result is self._function else result
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._function, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._function,)
 
 
-def _twin(module: nn.Module, **changes: Any) -> nn.Module:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **changes)
-    return twin
+def __getattr__(name: str) -> Any:
+    from . import _migration
 
-
-def _replicate(module: nn.Module) -> nn.Module:
-    """A replica of DataParallel's must call its own forward, not the original's."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    del vars(replica)["forward"]
-    return _fuse_module(replica)
-
-
-def _method(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(FusedModel(module.__call__), name)(*args, **kwargs)
-
-
-def _fuse_module(module: Model) -> Model:
-    if not isinstance(vars(module).get("forward"), FusedModel):
-        vars(module).update(
-            forward=FusedModel(module.forward),
-            __wrapped__=_Unfused(module),
-            _replicate_for_data_parallel=functools.partial(_replicate, module),
-        )
-        # A submodule may have either name.
-        methods = {
-            name: functools.partial(_method, name, module) for name in ("explain", "foreach")
-        }
-        own = {*dir(type(module)), *module._modules, *module._parameters, *module._buffers}
-        vars(module).update({name: x for name, x in methods.items() if name not in own})
-    return module
+    if name not in _migration.OLD_NAMES:
+        raise AttributeError(name)
+    return _migration.old_helper()
 
 
 @overload
@@ -154,12 +148,18 @@ def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: .
 def fuse(function: Any) -> Any:
     """Runs the pointwise operators of a function or a module in few kernels, and their gradients.
 
-    A call returns what it would in eager mode. A module is changed in place, and returned.
+    A call returns what it would in eager mode. A module is returned itself, and from then on every
+    outermost call of it, or of one of its submodules, is fused.
     """
     if isinstance(function, nn.Module):
-        return _fuse_module(function)
+        from ._fused_modules import fuse_module  # It builds on the classes above.
+
+        fuse_module(function)
+        return function
     if not callable(function):
         raise TypeError(
             f"add2.fuse: expected a function or a module, not {type(function).__name__}"
         )
-    return Fused(function)
+    # Whatever has a name, or binds as a method does, is taken for a function.
+    is_function = hasattr(function, "__name__") or hasattr(type(function), "__get__")
+    return (Fused if is_function else FusedObject)(function)

@@ -13,10 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torch.compiler import is_dynamo_compiling
-
-from ._fused import FusedModel
+from ._fused_modules import fuse_every_module
 from ._takeover import check_names, enable, stats
 
 
@@ -26,21 +23,11 @@ def _report(process: int) -> None:
         sys.stderr.write(f"{rank}{stats()}\n")  # One write, so that ranks do not mix their lines.
 
 
-def _fuse_every_module() -> None:
-    call = nn.Module._call_impl
-    fused = FusedModel(call)
-
-    def _call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return (call if is_dynamo_compiling() else fused)(self, *args, **kwargs)
-
-    nn.Module._call_impl = _call_impl  # type: ignore[method-assign, assignment]
-
-
 def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
     for device in ("cuda", "cpu"):
         enable(device, exclude=exclude, verify=verify)
     if fuse:
-        _fuse_every_module()
+        fuse_every_module()
     atexit.register(_report, os.getpid())
 
 

@@ -1,17 +1,20 @@
 """add2.fuse(module) is that module, and whole models keep every bit."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import add2
 from add2 import _runtime
-from support import assert_same, kernels_run, recording_everything
+from support import ROOT, assert_same, kernels_run, recording_everything, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -69,6 +72,115 @@ def test_a_copy_is_fused_and_runs_its_own_layers(duplicate):
     assert len(planned(lambda: twin(x))) == 2 and "2 times" in twin.explain(x)
 
 
+def test_a_pickle_opens_without_add2(tmp_path):
+    torch.save(add2.fuse(nn.Sequential(nn.LSTM(2, 2), nn.Linear(2, 2))), tmp_path / "model.pt")
+    code = """
+        import sys, torch
+        sys.modules["add2"] = None
+        print(torch.load(sys.argv[1], weights_only=False)[1](torch.ones(2)).shape)
+    """
+    assert run_python(code, tmp_path / "model.pt") == "torch.Size([2])\n"
+
+
+def test_a_module_that_an_earlier_release_pickled_is_migrated():
+    """The file is `torch.save(add2.fuse(model_of(2)), ...)` by add2 0.3.0."""
+    model, x = torch.load(ROOT / "tests/stored/module-0.3.0.pt", weights_only=False), torch.ones(16)
+    assert_same(model(x).detach(), model_of(2)(x).detach())
+    assert "2 times" in model.explain(x) and not planned(lambda: model.__wrapped__(x))
+    assert vars(model).keys() == vars(add2.fuse(model_of(2))).keys()
+    assert b"add2." not in pickle.dumps(model)
+
+
+def test_del_frees_it_at_once():
+    gc.disable()
+    try:
+        model = add2.fuse(model_of(2))
+        model(torch.ones(16))
+        weight = weakref.ref(model[0].gain)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+    assert "2 times" in add2.fuse(model_of(2)).explain(torch.ones(16))
+
+
+def test_a_shallow_copy_has_its_own_attributes_and_a_patched_class_is_followed(monkeypatch):
+    model, x = add2.fuse(nn.Dropout(1.0)), torch.ones(3)
+    assert (copy.copy(model).eval()(x).sum(), model(x).sum()) == (3, 0)
+    monkeypatch.setattr(nn.Dropout, "forward", lambda self, x: x * 2 + 1)
+    assert model(x).sum() == 9 and planned(lambda: model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_can_be_scripted_and_traced():
+    model, x = add2.fuse(model_of(2)), torch.ones(16)
+    lazy = torch.fx._lazy_graph_module._LazyGraphModule.from_graphmodule(
+        torch.fx.symbolic_trace(model)
+    )
+    for form in (torch.jit._script.script(model), add2.fuse(lazy)):
+        assert_same(form(x).detach(), model(x).detach())
+
+
+def test_other_modules_are_untouched():
+    add2.fuse(model_of(1))
+    other, named = model_of(1), add2.fuse(nn.ModuleDict({"explain": nn.ReLU()}))
+    assert not planned(lambda: other(torch.ones(16)))
+    assert not any(hasattr(x, "__wrapped__") for x in (other, type(other)))
+    assert all(hasattr(other, name) for name in dir(other)) and "foreach" in dir(named)
+    assert type(named.explain) is nn.ReLU
+
+
+def test_every_way_into_the_model_is_fused():
+    class Coder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = model_of(1), model_of(2)
+
+        def decode(self, x):
+            return self.decoder(x)
+
+        def forward(self, x):
+            return checkpoint(self.encoder, x, use_reentrant=False, early_stop=False)
+
+    model, x = add2.fuse(Coder()), torch.ones(16, requires_grad=True)
+    assert len(planned(lambda: model.decode(x))) == 2
+    assert len(planned(lambda: model.encoder(x))) == 1
+    result = model(x)
+    assert ["mul", "mul", "add"] in [x.operators for x in planned(result.sum().backward)]
+
+
+def test_a_callable_object_keeps_its_attributes():
+    class Pipeline:
+        scale = 2
+
+        def to(self, dtype):
+            self.dtype = dtype
+            return self
+
+        def __call__(self, x):
+            return (x * self.scale + 1).to(self.dtype)
+
+    fused = add2.fuse(Pipeline()).to(torch.half)
+    fused.scale = 3
+    assert fused(torch.ones(2)).tolist() == [4, 4] and fused.dtype == torch.half
+    assert planned(lambda: fused(torch.ones(2)))
+
+
+def test_compiling_other_modules_is_unchanged():
+    """transformers' layers override __call__, so Dynamo reads what `fuse` has put on nn.Module."""
+    graphs = []
+    add2.fuse(model_of(1))
+    for i in range(2):
+        wrapping = {"__call__": lambda self, x: nn.Module.__call__(self, x)}
+        model = nn.Sequential(type(f"Layer{i}", (Layer,), wrapping)())
+        model = add2.fuse(model) if i % 2 else model
+        torch.compiler.reset()
+        torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)(
+            torch.ones(16)
+        )
+    assert len(graphs) == 2
+
+
 def test_what_was_pickled_of_a_fused_module_still_opens():
     stored = b"cadd2._fused\nFused\n(" + pickle.dumps(nn.ReLU(), 2)[2:-1] + b"tR."
     assert pickle.loads(stored)(torch.tensor([-1.0, 2])).tolist() == [0, 2]
@@ -120,7 +232,7 @@ def test_on_the_cpu_a_model_waits_for_no_kernel_until_one_pays(monkeypatch):
         assert kernels_run(lambda: model(x)) == 2
 
 
-def test_a_warm_call_runs_no_python_of_ours_but_its_entry(device):
+def test_a_warm_call_runs_no_python_of_ours_but_its_entries(device):
     net, x = model_of(3, device), torch.ones(3, 16, device=device)
     model = add2.fuse(lambda x: net(x))
     add2._C.fuse_rig(False)
@@ -134,7 +246,7 @@ def test_a_warm_call_runs_no_python_of_ours_but_its_entry(device):
         model(x).sum().backward()
     finally:
         sys.setprofile(None)
-    assert [x for x in called if x.startswith("add2")] == ["add2._fused"]
+    assert {x for x in called if x.startswith("add2")} == {"add2._fused", "add2._fused_modules"}
 
 
 def test_attentions_fast_path_is_eagers(device):

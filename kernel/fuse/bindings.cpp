@@ -16,6 +16,9 @@ PyObject* call(PyObject* const* args) {
   return Call::make(kind, args[0], args[1], args[2]).release().ptr();
 }
 
+// Each call of a module asks this.
+PyObject* is_recording(PyObject* const*) { return PyBool_FromLong(is_watching() && Call::here()); }
+
 // The source and name of the kernel with which enable() would make what `norm` returns on the CPU.
 std::pair<std::string, std::string> draft_norm(const py::function& norm) {
   Recorder::install();
@@ -78,6 +81,7 @@ const OnImport bindings(+[](py::module_& module) {
   python::def<call<Call::Kind::Function>, 3>(module, "fuse_function");
   python::def<call<Call::Kind::Model>, 3>(module, "fuse_model");
   python::def<call<Call::Kind::Rows>, 3>(module, "fuse_rows");
+  python::def<is_recording, 0>(module, "fuse_is_recording");
   module.def("fuse_install", [](py::object is_pure) {
     Recorder::install();
     Call::is_pure = is_pure.release();

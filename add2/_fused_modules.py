@@ -1,0 +1,122 @@
+"""`fuse(module)`: every outermost call of the module, or of one of its submodules, is fused.
+
+The module itself only gains a flag, which is plain data. So it holds no reference cycle, it can be
+copied, scripted and patched as ever, and its pickle opens without add2. The behaviour comes from
+descriptors, which the first `fuse(module)` puts on `nn.Module`.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.compiler import is_dynamo_compiling
+
+from ._extension import C
+from ._fused import FusedModel, engine
+
+# In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
+_FLAG = "_add2_fused"
+
+
+class _Thread(threading.local):
+    is_unfused = False
+
+
+_thread = _Thread()
+
+
+class _FusedCall:
+    """Stands in for `nn.Module._compiled_call_impl`, which `Module.compile` sets on an instance.
+
+    Unless it is None, calling the module calls it in place of `_call_impl`.
+    """
+
+    covers_every_module = False
+
+    def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
+        if is_dynamo_compiling() or C.fuse_is_recording() or module is None:
+            return None
+        if (_FLAG not in module.__dict__ and not self.covers_every_module) or _thread.is_unfused:
+            return None
+        return functools.partial(_call_fused, module._call_impl)
+
+
+def _call_fused(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return engine().call_model(call, args, kwargs)
+
+
+class Unfused:
+    """A fused module's `__wrapped__`. The module itself would send inspect.unwrap in circles."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        before, _thread.is_unfused = _thread.is_unfused, True
+        try:
+            return self._module(*args, **kwargs)
+        finally:
+            _thread.is_unfused = before
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._module, name)
+
+
+_ATTRIBUTES: dict[str, Callable[[nn.Module], Any]] = {
+    "__wrapped__": Unfused,
+    "explain": lambda module: FusedModel(module.__call__).explain,
+    "foreach": lambda module: FusedModel(module.__call__).foreach,
+}
+
+
+def _has_attribute(module: nn.Module | None, name: str) -> bool:
+    """A submodule, a parameter or a buffer may have the same name, and then wins."""
+    if module is None or not vars(module).get(_FLAG):
+        return False
+    return all(name not in x for x in (module._modules, module._parameters, module._buffers))
+
+
+class _Attribute:
+    """An attribute that only the modules that were given to `fuse` have."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        if not _has_attribute(module, self._name):
+            raise AttributeError(self._name)
+        return _ATTRIBUTES[self._name](module)
+
+
+@functools.cache
+def _install() -> None:
+    # Dynamo would otherwise compile these frames, once for each class of module.
+    for function in (_FusedCall.__get__, _call_fused):
+        strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+        set_code_exec_strategy(function.__code__, strategy)
+    nn.Module._compiled_call_impl = _FusedCall()  # type: ignore[assignment]
+    for name in _ATTRIBUTES:
+        setattr(nn.Module, name, _Attribute(name))
+    every_name = nn.Module.__dir__
+
+    def names(module: nn.Module) -> list[str]:
+        return [x for x in every_name(module) if x not in _ATTRIBUTES or hasattr(module, x)]
+
+    nn.Module.__dir__ = names  # type: ignore[method-assign]
+
+
+def fuse_module(module: nn.Module) -> None:
+    _install()
+    for submodule in module.modules():
+        vars(submodule).setdefault(_FLAG, False)
+    vars(module)[_FLAG] = True
+
+
+def fuse_every_module() -> None:
+    _install()
+    _FusedCall.covers_every_module = True
