@@ -25,6 +25,7 @@ class Goal:
 
     value: float
     of: str = "limit"
+    also: str = ""  # A second contender that has to be that much faster than the peer.
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Row:
     nbytes: int = 0  # Useful ones: each input once, each output once.
     goal: Goal | None = None
     note: str = ""
+    figures: dict[str, dict[str, float]] = field(default_factory=dict)  # By heading, by contender.
 
     @property
     def ours(self) -> float:
@@ -59,6 +61,10 @@ class Row:
             return f"{value:g} s: {'met' if self.ours <= value * 1e6 else 'MISSED'}"
         reached = self.share(limit) if of == "limit" else self.microseconds[of] / self.ours
         wanted = f"{value:.2f} of the limit" if of == "limit" else f"{value:g}x {of}"
+        if self.goal.also:
+            times, names = self.microseconds, (next(iter(self.microseconds)), self.goal.also)
+            slow = " and ".join(name for name in names if times[of] / times[name] < value)
+            return f"{wanted}: {f'MISSED by {slow}' if slow else 'met'}"
         return f"{wanted}: {'met' if reached >= value else 'MISSED'}"
 
 
@@ -103,6 +109,8 @@ class Results:
         data: dict[str, Any] = asdict(self)
         for row in data["rows"]:
             row["microseconds"] = {name: round(t, 3) for name, t in row["microseconds"].items()}
+            for figures in row["figures"].values():
+                figures.update({name: round(x, 3) for name, x in figures.items()})
         rows = ",\n".join(json.dumps(row) for row in data.pop("rows"))
         path.write_text(f'{json.dumps(data)[:-1]}, "rows": [\n{rows}\n]}}\n')
 
@@ -113,6 +121,10 @@ class Results:
     def table(self, rows: Sequence[Row]) -> str:
         """In Markdown, which also reads well in a terminal."""
         peers = list(dict.fromkeys(name for row in rows for name in row.microseconds))
+        figures: dict[str, dict[str, float]] = {}  # Their keys are every row's contenders.
+        for row in rows:
+            for heading, values in row.figures.items():
+                figures.setdefault(heading, {}).update(values)
         cells = [
             [
                 rows[0].group,
@@ -120,6 +132,7 @@ class Results:
                 "speed-up",
                 "over compile",
                 "of the limit",
+                *(f"{heading}: {' / '.join(names)}" for heading, names in figures.items()),
                 "",
                 "goal",
             ]
@@ -129,7 +142,11 @@ class Results:
             share = f"{row.share(self.limit):.2f}" if row.nbytes else ""
             speedup = f"{row.speedup:.2f}x" if len(row.microseconds) > 1 else ""
             ratios = speedup, f"{row.over_compile:.2f}x" if row.over_compile else "", share
-            cells.append([row.case, *times, *ratios, row.note, row.verdict(self.limit)])
+            more = [
+                " / ".join(_format_figure(row.figures.get(heading, {}).get(x)) for x in names)
+                for heading, names in figures.items()
+            ]
+            cells.append([row.case, *times, *ratios, *more, row.note, row.verdict(self.limit)])
         columns = [column for column in zip(*cells, strict=True) if any(column[1:])]
         padded = []
         for column in columns:
@@ -160,6 +177,10 @@ def _format_time(microseconds: float | None) -> str:
     if microseconds is None:
         return ""
     return f"{microseconds:,.{2 if microseconds < 10 else 1 if microseconds < 1000 else 0}f}"
+
+
+def _format_figure(value: float | None) -> str:
+    return f"{value:,}" if isinstance(value, int) else _format_time(value) or "-"
 
 
 def _cpu_name() -> str:

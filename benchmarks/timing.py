@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -104,6 +105,37 @@ def peak_megabytes(work: Work) -> int:
     torch.cuda.reset_peak_memory_stats()
     work()
     return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+
+def kernel_time(work: Work) -> float:
+    """The sum of the times of its kernels and copies on the GPU.
+
+    A process launches kernels more slowly once it has been profiled, so read wall clocks first.
+    """
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    # profile.events() would take longer to build its tree than the work took.
+    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    nanoseconds = sum(
+        event.duration_ns()
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == torch.profiler.DeviceType.CUDA and not event.is_user_annotation()
+    )
+    return nanoseconds / 1e3
+
+
+def count_synchronizations(work: Work) -> int:
+    """How often torch's operators make the host wait for the GPU, as `item()` does."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing CUDA operation" in str(x.message) for x in caught)
 
 
 _TIMED_SCRIPT = """

@@ -1,0 +1,350 @@
+"""Complete jobs as users run them: in eager mode, under enable(), and under fuse as well.
+
+On the CPU the jobs are tiny, which tests this script and says nothing about speed.
+"""
+
+import contextlib
+import gc
+import os
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import add2
+from models import switched
+from processes import Stage, in_stages
+from results import Goal, Results, Row, argument_parser
+from timing import count_synchronizations, kernel_time, race, synchronize
+from workloads import JOBS, Fuse, Job
+
+FIRST_STEPS = 3
+GOAL = Goal(0.98, "torch", also="enable")
+
+LEGEND = f"""\
+torch is eager mode, enable is add2.enable() alone, and add2 is enable() with fuse.
+µs: the median wall time of a step, from an idle device until it is idle again.
+host ms: the part of that time until the step returns. The GPU starts with an empty queue, so this
+  is the cost of enqueueing the step. It includes waiting only where the step synchronizes (see
+  syncs), or gets so far ahead that CUDA's launch queue is full.
+GPU ms: the sum of one step's kernels and copies, profiled after all wall timing.
+peak MB: allocated memory in a step, with the weights and the optimizer's state.
+first s: the first {FIRST_STEPS} steps with empty caches, while other jobs warm up too. torch goes
+  first, and so pays for loading CUDA's libraries, which the others would otherwise pay as well.
+bits: the weights and outputs after all those steps, against eager's from the same seeds. Where
+  eager does not repeat itself, {FIRST_STEPS} steps with deterministic algorithms are compared."""
+
+
+def compile_in_place(model: Any) -> Any:
+    """torch.compile(model) would leave `generate` and `decode` in eager mode, without a word."""
+    if not isinstance(model, nn.Module):
+        return torch.compile(model)
+    inner: Any = model
+    if hasattr(inner, "get_base_model"):  # peft's `generate` skips its own `forward`.
+        inner = inner.get_base_model()
+    method = "decode" if hasattr(inner, "decode") else "forward"
+    setattr(inner, method, torch.compile(getattr(inner, method)))
+    return model
+
+
+@dataclass(frozen=True)
+class Contender:
+    fuse: Fuse = lambda model: model
+    enables: bool = False
+    exact: bool = True  # Whether it promises eager's bits.
+    starts_cold: bool = True  # Whether no contender before it has compiled its kernels.
+
+
+# They warm up in this order.
+CONTENDERS = {
+    "torch": Contender(),
+    "add2": Contender(add2.fuse, enables=True),
+    "enable": Contender(enables=True, starts_cold=False),
+    "compile": Contender(compile_in_place, exact=False),
+}
+
+
+class Copy:
+    """A contender's own model and optimizer. Step n has the same seed in every copy."""
+
+    def __init__(self, job: Job, contender: Contender, device: str) -> None:
+        self.contender, self.device = contender, device
+        self.outputs: list[Tensor] = []
+        self.host_times: list[float] = []
+        self.held_bytes = self.peak_bytes = 0
+        with self._counting_memory():
+            self.workload = job.create(device, contender.fuse)
+
+    @contextlib.contextmanager
+    def _counting_memory(self) -> Iterator[None]:
+        """The copies share an allocator, so each is charged for what changes while it runs."""
+        if self.device != "cuda":
+            yield
+            return
+        others = torch.cuda.memory_allocated() - self.held_bytes
+        torch.cuda.reset_peak_memory_stats()
+        yield
+        self.held_bytes = torch.cuda.memory_allocated() - others
+        self.peak_bytes = torch.cuda.max_memory_allocated() - others
+
+    def step(self) -> float:
+        """Takes a step, and returns its wall time in microseconds."""
+        torch.manual_seed(1 + len(self.host_times))
+        with self._counting_memory():
+            return switched(self.contender.enables, self.device, self._timed_step)
+
+    def _timed_step(self) -> float:
+        self.outputs = []
+        synchronize(self.device)
+        start = time.perf_counter()
+        self.outputs = self.workload.step()
+        returned = time.perf_counter()
+        synchronize(self.device)
+        end = time.perf_counter()
+        self.host_times.append((returned - start) * 1e6)
+        return (end - start) * 1e6
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.outputs, *self.workload.state()]
+
+
+def same_bits(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    """Unlike torch.equal, this tells 0 from -0, and finds a NaN equal to itself."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return len(these) == len(those) and all(
+        a.dtype == b.dtype and torch.equal(*(x.view(integers[x.itemsize]) for x in (a, b)))
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+@contextlib.contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    # With warn_only, attention would keep its nondeterministic backward pass.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Trial:
+    """The measurement of one job. Its public methods are the `STAGES`, which fill in its row."""
+
+    def __init__(self, name: str, device: str, contenders: Sequence[str], rounds: int) -> None:
+        self.name, self.device, self.rounds = name, device, rounds
+        self.contenders = list(contenders)
+        self.copies: dict[str, Copy] = {}
+        self.first_seconds: dict[str, float] = {}
+        self.syncs: dict[str, float] = {}
+        self.notes: list[str] = []
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def _copy(self, contender: str) -> Copy:
+        gc.collect()  # Or this copy could be credited with memory that an earlier one frees.
+        return Copy(JOBS[self.name], CONTENDERS[contender], self.device)
+
+    def _release_memory(self) -> None:
+        gc.collect()
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def import_libraries(self) -> None:
+        """Libraries import their parts on demand, and building the tiny job demands them."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # Every job is doing this at once.
+        JOBS[self.name].create("cpu")
+        torch.set_num_threads(threads)
+        gc.collect()
+        gc.freeze()  # Each later collection would spend a long time walking those libraries.
+
+    def warm_up(self) -> None:
+        """Kernels are compiled on one spare copy at a time, so that more jobs fit on the GPU."""
+        for name in self.contenders.copy():
+            try:
+                self._take_first_steps(name)
+            except Exception:
+                if CONTENDERS[name].exact:
+                    raise
+                # Inductor cannot run every job: it has no double backward, for one.
+                print(self.name, traceback.format_exc(limit=-2), file=sys.stderr)
+                self.notes.append(f"{name} failed")
+                self.contenders.remove(name)
+            self._release_memory()
+        self.copies = {name: self.copies.get(name) or self._copy(name) for name in self.contenders}
+        self._release_memory()
+
+    def _take_first_steps(self, name: str) -> None:
+        copy = self._copy(name)
+        microseconds = sum(copy.step() for _ in range(FIRST_STEPS))
+        if copy.contender.starts_cold:
+            self.first_seconds[name] = microseconds / 1e6
+        if name == "torch" and self.device == "cuda":
+            self.syncs[name] = count_synchronizations(copy.workload.step)
+        if not copy.contender.exact:
+            # Dynamo might compile a new copy all over again, and this one need not keep in step.
+            self.copies[name] = copy
+
+    def time_steps(self) -> Row:
+        for copy in self.copies.values():
+            copy.step()  # The optimizer makes its state, and the allocator fills its cache.
+        times = race({name: copy.step for name, copy in self.copies.items()}, self.rounds)
+        in_order = {"add2": times["add2"], "torch": times["torch"]} | times
+        self.row = Row(JOBS[self.name].group, self.name, in_order, goal=GOAL, note="bits unchecked")
+        others = [name for name in times if name not in ("add2", "torch")]
+        self.row.figures["speed-up"] = {name: times["torch"] / times[name] for name in others}
+        self._record("host ms", lambda x: statistics.median(x.host_times[-self.rounds :]) / 1e3)
+        if self.device == "cuda":
+            self.row.figures["syncs"] = self.syncs
+            self._record("peak MB", lambda copy: round(copy.peak_bytes / 2**20))
+        self.row.figures["first s"] = self.first_seconds
+        self._release_memory()
+        return self.row
+
+    def _record(self, heading: str, measure: Callable[[Copy], float]) -> None:
+        self.row.figures[heading] = {name: measure(copy) for name, copy in self.copies.items()}
+
+    def start_profiler(self) -> Row:
+        """Its first use takes seconds, which the jobs can spend side by side."""
+        if self.device == "cuda":
+            kernel_time(partial(torch.ones, 1, device="cuda"))
+        return self.row
+
+    def profile(self) -> Row:
+        if self.device == "cuda":
+            self._record("GPU ms", lambda copy: kernel_time(copy.step) / 1e3)
+            self._release_memory()
+        return self.row
+
+    def check_bits(self) -> Row:
+        self.row.note = "; ".join([self._compare(), *self.notes])
+        return self.row
+
+    def _compare(self) -> str:
+        """The timed copies are compared, since in the first steps torch stands in for kernels."""
+        steps, expected = len(self.copies["torch"].host_times), self.copies["torch"].tensors()
+        if not all(x.numel() and x.isfinite().all() for x in self.copies["torch"].outputs):
+            return "bits unchecked: eager's output is empty or not finite"
+        rivals = [name for name in self.contenders if name != "torch" and CONTENDERS[name].exact]
+        differing = [x for x in rivals if not same_bits(self.copies[x].tensors(), expected)]
+        self.copies.clear()
+        if not differing:
+            return "bits equal"
+        if same_bits(self._rerun("torch", steps), expected):
+            return f"BITS DIFFER: {', '.join(differing)}"
+
+        with deterministic_algorithms():
+            try:
+                expected = self._rerun("torch", FIRST_STEPS)
+            except RuntimeError as error:
+                if "deterministic" not in str(error):
+                    raise
+                return "eager varies"  # One of its operators has no deterministic algorithm.
+            differing = [x for x in rivals if not same_bits(self._rerun(x, FIRST_STEPS), expected)]
+            if not differing:
+                return "bits equal when deterministic"
+            if same_bits(self._rerun("torch", FIRST_STEPS), expected):
+                return f"BITS DIFFER when deterministic: {', '.join(differing)}"
+        return "eager varies"
+
+    def _rerun(self, contender: str, steps: int) -> list[Tensor]:
+        self._release_memory()
+        copy = self._copy(contender)
+        for _ in range(steps):
+            copy.step()
+        return copy.tensors()
+
+
+STAGES = [
+    Stage(Trial.warm_up),
+    Stage(Trial.time_steps, alone=True),
+    Stage(Trial.start_profiler),
+    Stage(Trial.profile, alone=True),
+    Stage(Trial.check_bits),
+]
+
+
+def share_out(names: Sequence[str], gigabytes: float) -> list[list[str]]:
+    """Splits the jobs into few batches that each fit in that much memory, as evenly as it can."""
+
+    def size(batch: Sequence[str]) -> float:
+        return sum(JOBS[name].gigabytes for name in batch)
+
+    for count in range(1, len(names)):
+        batches: list[list[str]] = [[] for _ in range(count)]
+        for name in sorted(names, key=lambda name: -JOBS[name].gigabytes):
+            min(batches, key=size).append(name)
+        if max(map(size, batches)) <= gigabytes:
+            return batches
+    return [[name] for name in names]
+
+
+def summarize(rows: Sequence[Row]) -> Iterator[str]:
+    for group in dict.fromkeys(row.group for row in rows):
+        times = [row.microseconds for row in rows if row.group == group]
+        means = [
+            f"{name} {statistics.geometric_mean(x['torch'] / x[name] for x in times):.2f}x"
+            for name in CONTENDERS
+            if name != "torch" and all(name in x for x in times)
+        ]
+        yield f"The geometric mean of the {group}, over eager: {', '.join(means)}."
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument(
+        "--jobs", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME",
+        help=f"any of {', '.join(JOBS)}",
+    )  # fmt: skip
+    parser.add_argument("--compile", action="store_true", help="time torch.compile as well")
+    parser.add_argument("--rounds", type=int, default=5, help="how many steps to time of each")
+    parser.add_argument("--gigabytes", type=float, help="how much of the GPU to fill with jobs")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    names = []
+    for name in dict.fromkeys(options.jobs):
+        if missing := JOBS[name].missing():
+            print(f"skipping {name}: it needs {' and '.join(missing)}", file=sys.stderr)
+        else:
+            names.append(name)
+
+    gigabytes = options.gigabytes or 64
+    if options.device == "cuda" and not options.gigabytes:
+        # The jobs' sizes are estimates, and leave out the copy that Inductor keeps.
+        share = 0.55 if options.compile else 0.8
+        gigabytes = share * torch.cuda.get_device_properties(0).total_memory / 2**30
+    contenders = [name for name in CONTENDERS if options.compile or name != "compile"]
+    batches = [
+        [Trial(name, options.device, contenders, options.rounds) for name in batch]
+        for batch in share_out(names, gigabytes)
+    ]
+
+    results, failed = Results.start(options.device), []
+    for process in in_stages(batches, STAGES, first=Stage(Trial.import_libraries)):
+        row = process.result
+        if process.failed or "DIFFER" in row.note:
+            failed.append(process.job.name)
+        if row:
+            results.rows.append(row)
+            results.rows.sort(key=lambda row: list(JOBS).index(row.case))
+            if options.json:  # The run may be interrupted.
+                results.write(options.json)
+    means = "\n".join(summarize(results.rows))
+    results.finish(options.json, f"{results.tables(with_mean=False)}\n\n{means}\n\n{LEGEND}")
+    if failed:
+        raise SystemExit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
