@@ -1,6 +1,5 @@
 """Stock models in eager mode, under enable(), under fuse as well, and beside torch.compile."""
 
-import contextlib
 import copy
 import importlib.util
 import sys
@@ -12,13 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import add2
 from processes import side_by_side
 from results import Goal, Results, Row, argument_parser
 from timing import peak_megabytes, race, wall_clock
-from zoo import MODELS, TRAINED, Inputs, first_output
+from zoo import MODELS, Inputs, first_output
 
 Step = Callable[[], list[Tensor]]
 
@@ -26,14 +24,6 @@ Step = Callable[[], list[Tensor]]
 @torch.no_grad()
 def infer(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     return [first_output(model(**inputs))]
-
-
-def train(model: nn.Module, inputs: Inputs, seed: Tensor) -> list[Tensor]:
-    output, weights = first_output(model(**inputs)), model.parameters()
-    gradients = torch.autograd.grad(
-        output, [x for x in weights if x.requires_grad], seed, allow_unused=True
-    )
-    return [output.detach(), *(x for x in gradients if x is not None)]
 
 
 def switched(on: bool, device: str, work: Callable[[], Any]) -> Any:
@@ -53,7 +43,7 @@ class Job:
     compiles: bool
 
     def steps(self) -> dict[str, Step]:
-        entry = (MODELS | TRAINED)[self.name]
+        entry = MODELS[self.name]
         dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
         with torch.device(self.device):
             model = entry.create().to(dtype).eval()
@@ -64,24 +54,16 @@ class Job:
             "enable": model,
         }
         forms |= {"compile": torch.compile(model)} if self.compiles else {}
-        if self.name in MODELS:
-            return {name: partial(infer, form, inputs) for name, form in forms.items()}
-        seed = torch.randn_like(infer(model, inputs)[0])
-        return {name: partial(train, form, inputs, seed) for name, form in forms.items()}
+        return {name: partial(infer, form, inputs) for name, form in forms.items()}
 
     def run(self, name: str, work: Callable[[], Any]) -> Any:
         return switched(name in ("add2", "enable"), self.device, work)
 
     def check(self, steps: dict[str, Step]) -> None:
-        """Other back ends of attention do not repeat their own gradients."""
-        trains = self.name in TRAINED
-        with sdpa_kernel(SDPBackend.MATH) if trains else contextlib.nullcontext():
-            torch.backends.cudnn.deterministic = trains
-            expected = steps["torch"]()
-            for name in ("enable", "add2", "add2"):
-                if not all(map(torch.equal, self.run(name, steps[name]), expected)):
-                    raise RuntimeError(f"{self.name}: an output or a gradient changed under {name}")
-            torch.backends.cudnn.deterministic = False
+        expected = steps["torch"]()
+        for name in ("enable", "add2", "add2"):
+            if not all(map(torch.equal, self.run(name, steps[name]), expected)):
+                raise RuntimeError(f"{self.name}: an output changed under {name}")
 
     def warm_up(self) -> Callable[[], Row]:
         steps, notes = self.steps(), []
@@ -107,18 +89,16 @@ class Job:
         times = race(clocks, max(3, int(self.seconds * 1e6 / (12 * clocks["torch"]()))))
         if self.device == "cuda":
             torch.cuda.empty_cache()
-        group, share = ("inference", 0.9) if self.name in MODELS else ("training", 0.95)
-        goal = Goal(share, "compile") if self.compiles else Goal(1, "enable")
-        batch = self.batch or (MODELS | TRAINED)[self.name].batch
-        return Row(group, f"{self.name}, batch {batch}", times, goal=goal, note=note)
+        goal = Goal(0.9, "compile") if self.compiles else Goal(1, "enable")
+        batch = self.batch or MODELS[self.name].batch
+        return Row("inference", f"{self.name}, batch {batch}", times, goal=goal, note=note)
 
 
 def main() -> None:
-    every = MODELS | TRAINED
     parser = argument_parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=every, default=list(every), metavar="NAME")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument(
-        "--compile", nargs="*", choices=every, metavar="NAME",
+        "--compile", nargs="*", choices=MODELS, metavar="NAME",
         help="time torch.compile on these, or on all",
     )  # fmt: skip
     parser.add_argument("--batches", nargs="+", type=int, help="in place of each model's own")
@@ -126,10 +106,10 @@ def main() -> None:
     parser.add_argument("--together", type=int, default=4, help="how many models to hold at once")
     options = parser.parse_args()
 
-    names = [name for name in options.models if importlib.util.find_spec(every[name].library)]
+    names = [name for name in options.models if importlib.util.find_spec(MODELS[name].library)]
     for name in sorted(set(options.models) - set(names)):
-        print(f"skipping {name}: {every[name].library} is not installed", file=sys.stderr)
-    compiled = () if options.compile is None else options.compile or every
+        print(f"skipping {name}: {MODELS[name].library} is not installed", file=sys.stderr)
+    compiled = () if options.compile is None else options.compile or MODELS
     batches = options.batches or [None if options.device == "cuda" else 1]
     jobs = [
         Job(x, options.device, n, options.seconds, x in compiled) for x in names for n in batches

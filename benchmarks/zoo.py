@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -123,21 +123,6 @@ def _wan_inputs(count: int) -> Inputs:
     }
 
 
-def _with_loss(module: Any) -> nn.Module:
-    config = module.AutoConfig.for_model("qwen3", num_hidden_layers=4, use_cache=False, **_QWEN3)
-    return module.AutoModelForCausalLM.from_config(config)
-
-
-def _with_lora(module: Any) -> nn.Module:
-    config = module.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-    return module.get_peft_model(_with_loss(importlib.import_module("transformers")), config)
-
-
-def _labelled(count: int) -> Inputs:
-    ids = torch.randint(5, 150_000, (count, 1024))
-    return {"input_ids": ids, "labels": ids}
-
-
 def whole_language_model(name: str, device: str) -> Any:
     """With all its layers and its vocabulary, in bf16."""
     library, (kind, sizes) = importlib.import_module("transformers"), _WHOLE[name]
@@ -183,11 +168,5 @@ MODELS = {
     "Wan VAE decoder": Model("diffusers", lambda module: _Decoding(module.AutoencoderKLWan()), lambda n: {"z": torch.randn(n, 16, 3, 60, 104)}, 1),
     "Flux": Model("diffusers", lambda module: module.FluxTransformer2DModel(num_layers=1, num_single_layers=2), _flux_inputs, 1),
     "Wan 1.3B": Model("diffusers", lambda module: module.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=2), _wan_inputs, 1),
-}
-
-TRAINED = {
-    "Qwen3 with its loss": Model("transformers", _with_loss, _labelled, 8),
-    "Qwen3 with LoRA": Model("peft", _with_lora, _labelled, 8),
-    "Swin-T, trained": replace(MODELS["Swin-T"], batch=128),
 }
 # fmt: on
