@@ -26,4 +26,16 @@ def watch() -> None:
         C.fuse_note_export(tensor)
         return interface
 
+    index = torch.UntypedStorage.__getitem__
+
+    @functools.wraps(index)
+    def index_and_note(storage: torch.UntypedStorage, where: Any) -> Any:
+        """A slice of a storage is another storage at the same address."""
+        if isinstance(where, slice) and storage.device.type in ("cpu", "cuda"):
+            C.fuse_note_export(
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            )
+        return index(storage, where)
+
+    torch.UntypedStorage.__getitem__ = index_and_note  # type: ignore[method-assign]
     Tensor.__cuda_array_interface__ = property(describe_and_note)  # type: ignore[assignment, method-assign]

@@ -3,7 +3,6 @@
 The model is a whole Qwen3-0.6B, of 28 layers.
 """
 
-import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ import add2
 from models import switched
 from results import Goal, Results, Row, argument_parser, with_progress
 from timing import Work, device_clock, first_use, peak_megabytes, race, wall_clock
-from zoo import whole_language_model
+from zoo import twin_of, whole_language_model
 
 FIRST_CALL = """
 sys.path.insert(0, {folder!r})
@@ -42,7 +41,7 @@ def _pair(case: str, times: dict[str, float], goal: float | None = None) -> Row:
 class Bench:
     def __init__(self, device: str) -> None:
         self.device, self.eager = device, whole_language_model("Qwen3-0.6B", device)
-        self.fused = add2.fuse(copy.copy(self.eager))
+        self.fused = add2.fuse(twin_of(self.eager))
 
     def ids(self, batch: int, length: int) -> Tensor:
         return torch.randint(5, 9999, (batch, length), device=self.device)

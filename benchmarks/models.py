@@ -1,6 +1,5 @@
 """Stock models in eager mode, under enable(), under fuse as well, and beside torch.compile."""
 
-import copy
 import importlib.util
 import sys
 import time
@@ -16,7 +15,7 @@ import add2
 from processes import side_by_side
 from results import Goal, Results, Row, argument_parser
 from timing import peak_megabytes, race, wall_clock
-from zoo import MODELS, Inputs, first_output
+from zoo import MODELS, Inputs, first_output, twin_of
 
 Step = Callable[[], list[Tensor]]
 
@@ -49,7 +48,7 @@ class Job:
             model = entry.create().to(dtype).eval()
             inputs = entry.batch_of(self.batch or entry.batch, dtype)
         forms: dict[str, Any] = {
-            "add2": add2.fuse(copy.copy(model)),
+            "add2": add2.fuse(twin_of(model)),
             "torch": model,
             "enable": model,
         }

@@ -1,5 +1,6 @@
 """Stock models with random weights. The large ones have few layers, which changes no ratio much."""
 
+import copy
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ class Model:
             name: x.to(dtype, memory_format=layout) if x.is_floating_point() else x
             for name, x in self.inputs(size).items()
         }
+
+
+def twin_of(model: nn.Module) -> Any:
+    """New modules around the same weights, so that one of the two can be fused."""
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
 def first_output(result: Any) -> Tensor:

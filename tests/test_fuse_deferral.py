@@ -3,7 +3,9 @@
 import gc
 import os
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -14,7 +16,16 @@ from torch.nn import functional as F
 
 import add2
 from outsiders import READERS, WRITERS, extension, in_a_thread
-from support import ROOT, as_eager, assert_same, kernels_run, operators_run, run_python, vectors
+from support import (
+    ROOT,
+    as_eager,
+    assert_same,
+    kernels_run,
+    operators_run,
+    recording_everything,
+    run_python,
+    vectors,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -235,6 +246,66 @@ def test_data_is_assigned_on_another_thread(origin, device):
     as_eager(lambda fuse: fuse(function)(*vectors(device, 1)))
 
 
+def test_a_producer_fills_one_row_while_the_other_is_read(device):
+    def produce():
+        while not done.is_set():
+            ring[1].add_(1)
+
+    ring, (w,), done = torch.ones(2, 64, device=device), vectors(device, 1, True), threading.Event()
+    address, function = ring.data_ptr(), add2.fuse(lambda x: ((x + 1) * w).sum())
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            loss = function(ring[0])
+            producer = thread.submit(produce)
+            while ring[1, 0] == 1:
+                pass
+            for step in range(50):
+                ring[0] = step
+                loss = function(ring[0])
+                ring[0] = -7
+                assert torch.autograd.grad(loss, w)[0][0] == step + 1
+        finally:
+            done.set()
+    producer.result()
+    assert ring.data_ptr() == address
+    assert kernels_run(add2.fuse(lambda: ring[0] * 2 + 1)) == 0  # It is no longer guarded.
+
+
+@pytest.mark.parametrize("last", [F.relu6, lambda x: x.mean(-1)])
+def test_torch_may_call_an_out_form_while_it_runs_deferred_steps(last, device):
+    def function(x, w):
+        return last(x @ w + x @ w.T + w @ x)
+
+    with recording_everything():
+        as_eager(lambda fuse: fuse(function)(*vectors(device, 2, size=(64, 64))))
+
+
+def test_a_patched_function_of_torchs_is_not_taken_for_pure(device, monkeypatch):
+    monkeypatch.setattr(F, "silu", lambda x: extension().read(x))
+    as_eager(lambda fuse: fuse(lambda x: F.silu(x.mul_(2)))(*vectors(device, 1)))
+
+
+def test_denormals_are_flushed_as_at_the_operators_line():
+    def function(x):
+        torch.set_flush_denormal(True)
+        try:
+            return x * 1e-20 * 1e-20
+        finally:
+            torch.set_flush_denormal(False)
+
+    as_eager(lambda fuse: fuse(function)(torch.ones(4)))
+
+
+def test_a_kernel_of_torchs_that_asks_for_a_pointer_in_parallel():
+    def program(fuse):
+        scores, targets = torch.randn(12, 2, 5, requires_grad=True), torch.randint(1, 5, (2, 3))
+        losses = F.ctc_loss(scores.log_softmax(-1), targets, [12, 12], [3, 3], reduction="none")
+        (w,) = vectors("cpu", 1, True, 2)
+        return torch.autograd.grad(fuse(lambda: ((losses + 1) * w).sum())(), (scores, w))
+
+    as_eager(program)
+
+
 # ---- Between the forward and the backward pass
 
 
@@ -264,6 +335,8 @@ CHANGES = WRITERS | {
     "in place": lambda x: x.normal_,
     "out=": lambda x: lambda: torch.geqrf(x.new_ones(1, 64, 64), out=(x.new_empty(0), x[None])),
     "batch norm": update_statistics,
+    "a slice of its storage": lambda x: x.new_empty(0).set_(x.untyped_storage()[:128]).zero_,
+    "dlpack by keyword": lambda x: torch.from_dlpack(torch.to_dlpack(data=x)).zero_,
     "freed": resized(0),
     "resized to its own size": resized(256),
     "grown": lambda x: lambda: x.resize_(999).zero_(),
@@ -341,6 +414,27 @@ def test_an_input_is_reused_while_the_backward_pass_runs_on_another_stream(is_dr
         return gradient, others
 
     as_eager(program)
+
+
+@pytest.mark.cuda
+def test_a_prefetching_thread_refills_an_input_during_the_backward_pass():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import add2, torch
+        x, w = (torch.ones(1 << 20, device="cuda", requires_grad=x) for x in (False, True))
+        function, thread = add2.fuse(lambda: ((x * 2 + 1) * w).sum()), ThreadPoolExecutor(1)
+        for step in range(3):
+            loss = function()
+            torch.cuda.synchronize()
+            if step == 0:
+                thread.submit(torch.cuda.set_stream, torch.cuda.Stream()).result()
+            torch.cuda._sleep(200_000_000)
+            (gradient,) = torch.autograd.grad(loss, w)
+            thread.submit(x.add_, 1).result()
+            torch.cuda.synchronize()
+            print(gradient.unique().item())
+    """
+    assert run_python(code).split() == ["3.0", "5.0", "7.0"]
 
 
 @pytest.mark.cuda

@@ -10,7 +10,7 @@ import dis
 import functools
 import math
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -53,6 +53,8 @@ _ATTRIBUTES = {
     *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
 }
 _HARMLESS = (torch, torch.nn.functional, math, abs, min, max, float, int, pow, range)
+_PATCHABLE = vars(torch), vars(torch.nn.functional), vars(Tensor)
+_TORCH_FOLDER = torch.__path__[0]
 _VALUES = (type(None), bool, int, float, str, torch.dtype, Tensor, torch.nn.Parameter)
 
 
@@ -71,6 +73,19 @@ def _names_in(code: CodeType) -> _Names | None:
         frozenset(x.argval for x in found if x.opname == "LOAD_GLOBAL"),
         frozenset(x.argval for x in found if x.opname in ("LOAD_ATTR", "LOAD_METHOD")),
     )
+
+
+def _is_patched(attributes: frozenset[str]) -> bool:
+    """Whether another library has put a function of its own under one of these names of torch's."""
+    for namespace in _PATCHABLE:
+        for name in attributes:
+            found = namespace.get(name)
+            if type(found) is FunctionType:
+                if not found.__code__.co_filename.startswith(_TORCH_FOLDER):
+                    return True
+            elif callable(found) and not isinstance(found, BuiltinFunctionType | type):
+                return True
+    return False
 
 
 class Purity:
@@ -92,7 +107,7 @@ class Purity:
             return True
         self._seen.add(value)
         names = _names_in(value.__code__)
-        if names is None or not names.attributes <= _ATTRIBUTES:
+        if names is None or not names.attributes <= _ATTRIBUTES or _is_patched(names.attributes):
             return False
         self.asks_for_shapes |= bool(names.attributes & _SHAPE_QUERIES)
         try:

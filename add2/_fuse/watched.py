@@ -12,6 +12,7 @@ from .._extension import C
 
 _EVERYWHERE = {
     C.Effect.TAKES_ADDRESS: "TensorBase.data_ptr",
+    C.Effect.ORDERS_WORK: "set_flush_denormal",
     C.Effect.RUNS_BACKWARD: "_ImperativeEngine.run_backward",
 }
 _WITH_CUDA = {
@@ -29,7 +30,7 @@ _WITH_CUDA = {
 def builtins() -> Iterator[tuple[object, "C.Effect"]]:
     """Raises AttributeError if this torch lacks one."""
     has_cuda = torch.backends.cuda.is_built()
-    for effect, names in (_EVERYWHERE | _WITH_CUDA if has_cuda else _EVERYWHERE).items():
+    for effect, names in [*_EVERYWHERE.items(), *(_WITH_CUDA.items() if has_cuda else ())]:
         for name in names.split():
             yield operator.attrgetter(name)(torch._C), effect
     # Releases differ in their kinds of graph, and in the steps into which they split a capture.

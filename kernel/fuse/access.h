@@ -65,7 +65,8 @@ inline void make_way_for(Arguments arguments, uint64_t writes) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       read.push_back(&tensor);
-      if (writes >> std::min<size_t>(i, 63) & 1) written.push_back(&tensor);
+      if (writes >> std::min<size_t>(i, 63) & 1 || WriteHook::may_fail_in_kernels(tensor.is_cpu()))
+        written.push_back(&tensor);
     });
   }
   const Locked locked;
@@ -76,7 +77,7 @@ class AccessHooks {
  public:
   AccessHooks() {
     PromisedTensor::before_access = on_access;
-    before_write = on_write;
+    before_write = [](c10::StorageImpl& storage) { on_write(storage, /*is_early=*/false); };
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const auto op = name.name.rfind("aten::", 0) ? std::nullopt : dispatcher.findSchema(name);
@@ -112,9 +113,16 @@ class AccessHooks {
     if (running <= Running::Operator && !is_engine) tensor.promise()->state = State::Exposed;
   }
 
-  static void on_write(c10::StorageImpl& storage) {
-    const auto unknown = scoped(OnStream::is_for_unknown_code, is_unknown_code());
-    Tape::get().make_way_for_write(storage);
+  // `is_early`: the writer has yet to start, and so cannot have ordered a stream of its own.
+  static void on_write(c10::StorageImpl& storage, bool is_early) {
+    const NodePointer memory = Tape::get().executor.memories.find(storage);
+    if (!memory) return;
+    // torch changes a storage without a lock as it calls the hook. That would race with the next
+    // guard, if another thread goes on writing. The engine's thread takes turns with its caller.
+    if (memory->guard && !memory->guard->is_this_threads() && !torch::autograd::get_current_node())
+      Unguardable::add(storage);
+    const auto unknown = scoped(OnStream::is_for_unknown_code, !is_early && is_unknown_code());
+    Tape::get().make_way_for_write(*memory, storage);
   }
 
   // Neither one of torch's operators nor its autograd engine.
@@ -160,9 +168,20 @@ class AccessHooks {
 
   static void before_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                               torch::jit::Stack* stack) {
-    if (!Tape::is_idle())
-      make_way_for(arguments_of(op, *stack), is_lazy_clone(op) ? 1 : writes_of(op.schema()));
+    // The recorder's own operators write only its temporaries, and must not re-enter the tape.
+    if (!Tape::is_idle() && !Tape::is_running && running != Running::Recorder) {
+      const uint64_t writes = is_lazy_clone(op) ? 1 : writes_of(op.schema());
+      const Arguments arguments = arguments_of(op, *stack);
+      const Locked locked;
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        if (writes >> i & 1) for_each_tensor(arguments[i], before_writing);
+      }
+    }
     op.redispatchBoxed(keys.remove(Key::BackendSelect), stack);
+  }
+
+  static void before_writing(const Tensor& tensor) {
+    if (tensor.has_storage()) on_write(*tensor.storage().unsafeGetStorageImpl(), /*is_early=*/true);
   }
 
   // `x.data = y` calls this operator, and then copies y's storage without a virtual call.

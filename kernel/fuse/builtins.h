@@ -26,7 +26,7 @@ class Builtins {
     const Locked locked;
     if (!tensor.has_storage()) return;
     Tape::get().make_way({&tensor}, {&tensor});
-    Exported::add(tensor.storage());
+    Unguardable::add(*tensor.storage().unsafeGetStorageImpl());
   }
 
   static void watch(py::handle builtin, Effect effect) {
@@ -83,23 +83,31 @@ class Builtins {
     HANDLE_TH_ERRORS
     if (effect == Effect::RunsBackward)
       return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
-    prepare(effect, self, static_cast<PyObject*>(a));
+    prepare(effect, self, static_cast<PyObject*>(a), static_cast<PyObject*>(b));
     // Its own operators are not deferred: a replay, for one, writes its random seed with `fill_`.
     auto result = py::reinterpret_steal<py::object>((Watching(false), run()));
     if (result && effect == Effect::SetsStream && !torch::autograd::get_current_node())
-      Locked(), LateReads::order_before_current_streams();
+      after_setting_stream();
     return result.release().ptr();
     END_HANDLE_TH_ERRORS
   }
 
-  static void prepare(Effect effect, PyObject* self, PyObject* args) {
+  static void after_setting_stream() {
+    const Locked locked;
+    if (LateReads::note_setting_thread()) Tape::get().compute_saved();
+    LateReads::order_before_current_streams();
+  }
+
+  static void prepare(Effect effect, PyObject* self, PyObject* args, PyObject* keywords) {
     const Locked locked;
     if (effect == Effect::TakesAddress) {
       const Tensor& tensor = THPVariable_Unpack(self);
       Tape::get().make_way({&tensor}, {&tensor});
     } else if (effect == Effect::Exports) {
-      if (PyTuple_GET_SIZE(args) > 0 && THPVariable_Check(PyTuple_GET_ITEM(args, 0)))
-        note_export(THPVariable_Unpack(PyTuple_GET_ITEM(args, 0)));
+      PyObject* const data = PyTuple_GET_SIZE(args) > 0 ? PyTuple_GET_ITEM(args, 0)
+                             : keywords                 ? PyDict_GetItemString(keywords, "data")
+                                                        : nullptr;
+      if (data && THPVariable_Check(data)) note_export(THPVariable_Unpack(data));
     } else if (effect == Effect::UsesGraph) {
       Tape::get().make_way_for_graph();
     } else if (is_watching()) {

@@ -173,7 +173,10 @@ class BackwardPass {
   static py::object make(const std::vector<torch::autograd::Node*>& roots, const Run& run) {
     const BackwardPass pass(roots);
     if (!pass.has_fused_node_ && !is_watching()) return py::reinterpret_steal<py::object>(run());
-    return watched(/*is_patient=*/true, run, [](bool) { Tape::get().finish(nullptr, false); });
+    return watched(/*is_patient=*/true, run, [](bool) {
+      Tape::get().finish(nullptr, false);
+      if (!torch::autograd::get_current_node()) LateReads::order_before_current_streams();
+    });
   }
 
   // Whether the node that this thread is running is to be recorded. Needs a Locked.

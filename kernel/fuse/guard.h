@@ -12,6 +12,7 @@
 #include <c10/core/Storage.h>
 
 #include <deque>
+#include <thread>
 #include <unordered_map>
 
 #include "add2/torch/device.h"
@@ -47,14 +48,14 @@ void prune(Map& map, size_t& next_size) {
   next_size = 2 * map.size() + 64;
 }
 
-// The storages whose address another library has been given, by DLPack or the CUDA array interface.
-// That library writes without asking. Each function needs a Locked.
-class Exported {
+// The storages that another library has been given the address of, and writes without asking, and
+// those that several threads write. Each function needs a Locked.
+class Unguardable {
  public:
-  static void add(const c10::Storage& storage) {
+  static void add(c10::StorageImpl& storage) {
     static size_t next_size = 0;
     prune(all(), next_size);
-    all().emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+    all().emplace(&storage, c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
   }
 
   static bool contains(const c10::Storage& storage) {
@@ -76,6 +77,7 @@ inline void (*before_write)(c10::StorageImpl&) = nullptr;
 // Makes a storage call before_write().
 class WriteHook {
  public:
+  static bool may_fail_in_kernels(bool /*is_on_cpu*/) { return false; }
   static bool is_taken(const c10::StorageImpl& storage) { return storage.has_materializer(); }
 
   void install(c10::StorageImpl& storage) {
@@ -95,6 +97,8 @@ class WriteHook {
 // that deleter and an allocator of ours, whose "copy" is the original.
 class WriteHook {
  public:
+  // torch refuses to copy inside at::parallel_for, where a few of its own kernels ask for pointers.
+  static bool may_fail_in_kernels(bool is_on_cpu) { return is_on_cpu; }
   static bool is_taken(const c10::StorageImpl&) { return false; }
 
   void install(c10::StorageImpl& storage) {
@@ -169,7 +173,7 @@ class WriteGuard {
     const at::DataPtr& data = storage.data_ptr();
     return storage.resizable() && data.get() && data.get_context() == data.get() &&
            data.get_deleter() == allocator_of(data.device())->raw_deleter() &&
-           !WriteHook::is_taken(*storage.unsafeGetStorageImpl()) && !Exported::contains(storage);
+           !WriteHook::is_taken(*storage.unsafeGetStorageImpl()) && !Unguardable::contains(storage);
   }
 
   explicit WriteGuard(const c10::Storage& storage)
@@ -183,6 +187,8 @@ class WriteGuard {
 
   // Another storage of the same memory. Using it does not call the hook.
   const c10::Storage& memory() const { return memory_; }
+
+  bool is_this_threads() const { return thread_ == std::this_thread::get_id(); }
 
   // Whether the program has dropped the storage, so that nothing else can see the memory.
   bool is_sole_owner() const { return guarded_.expired(); }
@@ -206,6 +212,7 @@ class WriteGuard {
   WeakStorage guarded_;  // Weak, since torch decides some things by a storage's count of users.
   c10::Storage memory_;
   WriteHook hook_;
+  std::thread::id thread_ = std::this_thread::get_id();
   bool is_released_ = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include <c10/core/Event.h>
 
+#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -77,6 +78,21 @@ class LateReads {
     if (stream.device().is_cuda()) all()[stream].waiting.clear();
   }
 
+  // Another thread's stream may have become current long before. So where other threads set
+  // streams, nothing is recomputed from memory that the program still holds.
+  static bool can_be_ordered() {
+    const auto is_other = [](const auto& entry) {
+      return entry.first != std::this_thread::get_id() && !entry.second.expired();
+    };
+    return std::none_of(setting_threads().begin(), setting_threads().end(), is_other);
+  }
+
+  // Returns whether this is the first time that this thread has set a stream.
+  static bool note_setting_thread() {
+    static thread_local const auto while_alive = std::make_shared<char>();
+    return std::exchange(setting_threads()[std::this_thread::get_id()], while_alive).expired();
+  }
+
   static void order_before_current_streams() {
     for (auto& [stream, reads] : all()) {
       const c10::Stream current = current_stream(stream.device());
@@ -94,6 +110,11 @@ class LateReads {
     c10::Event done{c10::kCUDA};
     std::unordered_set<c10::Stream> waiting;
   };
+
+  static std::unordered_map<std::thread::id, std::weak_ptr<char>>& setting_threads() {
+    static auto& only = *new std::unordered_map<std::thread::id, std::weak_ptr<char>>;
+    return only;
+  }
 
   static std::unordered_map<c10::Stream, Reads>& all() {
     static auto& only = *new std::unordered_map<c10::Stream, Reads>;

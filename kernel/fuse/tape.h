@@ -157,9 +157,9 @@ class Tape {
   }
 
   // A guard has heard of a write.
-  void make_way_for_write(c10::StorageImpl& storage) {
+  void make_way_for_write(Node& memory, c10::StorageImpl& storage) {
     Nodes wanted;
-    add_readers(storage, wanted);
+    add_readers(memory, wanted);
     run(std::move(wanted));
     executor.memories.forget(storage);
   }
@@ -177,19 +177,17 @@ class Tape {
   }
 
   // A CUDA graph is about to be replayed, which writes without asking, or its capture is about to
-  // begin or end. Nothing may wait across that, not even a tensor that autograd has saved. Work
-  // from outside a capture must not be launched into it.
+  // begin or end. Nothing may wait across that, not even a tensor that autograd has saved.
   void make_way_for_graph() {
-    const auto is_due = [](Promise& promise) {
-      const c10::Stream stream = promise.node->step->stream;
-      return stream.device().is_cuda() &&
-             is_being_captured(stream) == is_capturing(stream.device());
-    };
-    keep_where(is_due);
+    keep_where(may_launch_now);
+    compute_saved();
+  }
+
+  void compute_saved() {
     Nodes roots;
     for (const auto& weak : saved_) {
       const auto promise = weak.lock();
-      if (promise && promise->is_waiting() && !failure_of(*promise) && is_due(*promise))
+      if (promise && promise->is_waiting() && !failure_of(*promise) && may_launch_now(*promise))
         roots.push_back(promise->node);
     }
     run(std::move(roots));
@@ -311,6 +309,12 @@ class Tape {
   }
 
   // ---- Running
+
+  // Work from outside a graph's capture must not be launched into it, nor the reverse.
+  static bool may_launch_now(Promise& promise) {
+    const c10::Stream stream = promise.node->step->stream;
+    return stream.device().is_cuda() && is_being_captured(stream) == is_capturing(stream.device());
+  }
 
   // Why a promise can no longer be kept; null if it can.
   static const char* failure_of(const Promise& promise) {
@@ -525,9 +529,11 @@ class Tape {
       if (promise && step != node && fate_of(step, results, true) == Fate::Store)
         results.push_back(step);
     }
+    const bool is_ordered = node->step->stream.device().is_cpu() || LateReads::can_be_ordered();
     bool can = fate_of(node, results, true) != Fate::Store;
     for_each_input(node, results, [&](const Operand& input) {
       const auto promise = input.node->promise.lock();
+      can &= is_ordered || input.node->step || is_ours_alone(*input.node);
       can &= input.node->writes.empty() && !(promise && is_held_by_python(*promise));
     });
     return can;
