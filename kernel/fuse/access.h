@@ -127,8 +127,7 @@ class AccessHooks {
 
   // Neither one of torch's operators nor its autograd engine.
   static bool is_unknown_code() {
-    return running == Running::Unknown &&
-           (!is_watching() || is_called_by_extension() || !torch::autograd::get_current_node());
+    return running == Running::Unknown && (!is_watching() || is_called_by_extension());
   }
 
   // Before the engine adds two gradients, it looks whether their storage is shared. Between the

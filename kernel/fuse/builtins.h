@@ -81,8 +81,7 @@ class Builtins {
                                : !Tape::is_idle() && (effect == Effect::UsesGraph || is_watching());
     if (!is_needed) return run();
     HANDLE_TH_ERRORS
-    if (effect == Effect::RunsBackward)
-      return BackwardPass::make(roots_in(static_cast<PyObject*>(a)), run).release().ptr();
+    if (effect == Effect::RunsBackward) return run_backward(static_cast<PyObject*>(a), run);
     prepare(effect, self, static_cast<PyObject*>(a), static_cast<PyObject*>(b));
     // Its own operators are not deferred: a replay, for one, writes its random seed with `fill_`.
     auto result = py::reinterpret_steal<py::object>((Watching(false), run()));
@@ -115,15 +114,26 @@ class Builtins {
     }
   }
 
-  // The first of run_backward's arguments holds the tensors that it starts from.
-  static std::vector<torch::autograd::Node*> roots_in(PyObject* args) {
-    std::vector<torch::autograd::Node*> roots;
-    if (PyTuple_GET_SIZE(args) == 0 || !PyTuple_Check(PyTuple_GET_ITEM(args, 0))) return roots;
-    for (const py::handle root : py::reinterpret_borrow<py::tuple>(PyTuple_GET_ITEM(args, 0))) {
-      if (!THPVariable_Check(root.ptr())) continue;
-      if (const auto& node = THPVariable_Unpack(root.ptr()).grad_fn()) roots.push_back(node.get());
-    }
-    return roots;
+  // Its arguments are (tensors, gradients, keep_graph, create_graph, inputs, ...).
+  template <class Run>
+  static PyObject* run_backward(PyObject* args, const Run& run) {
+    std::optional<uint64_t> lowest;
+    for (const torch::autograd::Node* const input : nodes_in(args, 4))
+      lowest = std::min(lowest.value_or(UINT64_MAX), input ? input->topological_nr() : 0);
+    std::vector<torch::autograd::Node*> roots = nodes_in(args, 0);
+    roots.erase(std::remove(roots.begin(), roots.end(), nullptr), roots.end());
+    return BackwardPass::make(std::move(roots), lowest.value_or(0), run).release().ptr();
+  }
+
+  // The grad_fn of each tensor in one of the arguments, or null where an item has none.
+  static std::vector<torch::autograd::Node*> nodes_in(PyObject* args, Py_ssize_t position) {
+    std::vector<torch::autograd::Node*> nodes;
+    if (PyTuple_GET_SIZE(args) <= position || !PyTuple_Check(PyTuple_GET_ITEM(args, position)))
+      return nodes;
+    for (const py::handle x : py::reinterpret_borrow<py::tuple>(PyTuple_GET_ITEM(args, position)))
+      nodes.push_back(THPVariable_Check(x.ptr()) ? THPVariable_Unpack(x.ptr()).grad_fn().get()
+                                                 : nullptr);
+    return nodes;
   }
 };
 

@@ -6,6 +6,7 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "tape.h"
 
@@ -33,22 +34,29 @@ inline bool is_observed_by_others() {
 // Which of autograd's nodes were made in fused calls. A mistake here only changes what is fused.
 class FusedNodes {
  public:
+  struct Span {
+    uint64_t first;
+    bool is_patient;  // Whether its call waits for the CPU's kernels.
+  };
+
   // These need a Locked.
-  static void add(uint64_t first, uint64_t end) {
+  static void add(Span span, uint64_t end) {
     if (spans().size() > (1 << 16)) spans().clear();
-    if (first != end) spans()[end] = first, exist = true;
+    if (span.first != end) spans()[end] = span, exist = true;
   }
 
-  static bool contain(const torch::autograd::Node& node) {
+  // Null unless the node was made in a fused call.
+  static const Span* span_of(const torch::autograd::Node& node) {
     const auto span = spans().upper_bound(node.sequence_nr());
-    return span != spans().end() && span->second <= node.sequence_nr();
+    return span != spans().end() && span->second.first <= node.sequence_nr() ? &span->second
+                                                                             : nullptr;
   }
 
   static inline std::atomic<bool> exist{false};
 
  private:
-  static std::map<uint64_t, uint64_t>& spans() {
-    static auto& by_end = *new std::map<uint64_t, uint64_t>;
+  static std::map<uint64_t, Span>& spans() {
+    static auto& by_end = *new std::map<uint64_t, Span>;
     return by_end;
   }
 };
@@ -109,6 +117,7 @@ class Call {
       return result ? result : throw py::error_already_set();
     }
     Call call(kind);
+    call.path = Path(PyMethod_Check(function) ? PyMethod_GET_SELF(function) : function);
     // A mode or a hook would run Python between two operators.
     if (python::in_torch_function_mode() || at::SavedTensorDefaultHooks::get_hooks()) {
       call.runs_only_operators_ = false;
@@ -144,11 +153,12 @@ class Call {
 
   // Returns whether it has made any. Needs a Locked.
   bool note_nodes() const {
-    FusedNodes::add(first_node_, at::sequence_number::peek());
+    FusedNodes::add({first_node_, kind != Kind::Model}, at::sequence_number::peek());
     return first_node_ != at::sequence_number::peek();
   }
 
   const Kind kind;
+  Path path;
   bool is_refused = false;  // One of its rows was wrong.
 
  private:
@@ -168,50 +178,72 @@ class Call {
 // operators that its nodes call are recorded.
 class BackwardPass {
  public:
-  // `run` starts the engine, whose threads take on this one's dispatch keys.
+  using Node = torch::autograd::Node;
+
+  // `run` starts the engine, whose threads take on this one's dispatch keys. The pass goes from
+  // `roots` to no node whose topological number is below `lowest`.
   template <class Run>
-  static py::object make(const std::vector<torch::autograd::Node*>& roots, const Run& run) {
-    const BackwardPass pass(roots);
-    if (!pass.has_fused_node_ && !is_watching()) return py::reinterpret_steal<py::object>(run());
-    return watched(/*is_patient=*/true, run, [](bool) {
+  static py::object make(std::vector<Node*> roots, uint64_t lowest, const Run& run) {
+    const std::optional<bool> is_patient = patience_of_first_fused(std::move(roots), lowest);
+    if (!is_patient && !is_watching()) return py::reinterpret_steal<py::object>(run());
+    return watched(is_patient.value_or(false), run, [](bool) {
       Tape::get().finish(nullptr, false);
       if (!torch::autograd::get_current_node()) LateReads::order_before_current_streams();
     });
   }
 
+  // This thread's share of the pass that it is running; null if it runs none.
+  static BackwardPass* here() {
+    constexpr size_t kMostKept = 16;  // A reentrant checkpoint nests passes.
+    static thread_local ska::flat_hash_map<int, BackwardPass> by_task;
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (task < 0) return nullptr;
+    if (by_task.size() >= kMostKept && !by_task.count(task)) by_task.clear();
+    return &by_task[task];
+  }
+
   // Whether the node that this thread is running is to be recorded. Needs a Locked.
   static bool is_in_fused_node() {
     const auto node = torch::autograd::get_current_node();
-    return node && with_several_streams_ == 0 && FusedNodes::contain(*node);
+    BackwardPass* const pass = node && FusedNodes::span_of(*node) ? here() : nullptr;
+    return pass && pass->has_one_stream();
   }
+
+  Path path;
 
  private:
-  explicit BackwardPass(std::vector<torch::autograd::Node*> pending) {
+  // Nothing if the pass has no node of a fused call. Such a node is mostly near the roots.
+  static std::optional<bool> patience_of_first_fused(std::vector<Node*> found, uint64_t lowest) {
     const Locked locked;
     if (Call::current) Call::current->note_nodes();
-    ska::flat_hash_set<const void*> seen;
-    std::map<at::DeviceIndex, c10::Stream> streams;
-    while (!pending.empty()) {
-      torch::autograd::Node* const node = pending.back();
-      pending.pop_back();
-      has_fused_node_ = has_fused_node_ || FusedNodes::contain(*node);
-      if (const auto stream = node->stream())
-        has_several_streams_ |=
-            streams.emplace(stream->device_index(), *stream).first->second != *stream;
-      for (const torch::autograd::Edge& edge : node->next_edges()) {
-        if (edge.function && seen.insert(edge.function.get()).second)
-          pending.push_back(edge.function.get());
+    ska::flat_hash_set<const Node*> seen;
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (const auto* const span = FusedNodes::span_of(*found[i])) return span->is_patient;
+      for (const torch::autograd::Edge& edge : found[i]->next_edges()) {
+        Node* const next = edge.function.get();
+        if (next && next->topological_nr() >= lowest && seen.insert(next).second)
+          found.push_back(next);
       }
     }
-    with_several_streams_ += has_several_streams_;
+    return std::nullopt;
   }
 
-  ~BackwardPass() { with_several_streams_ -= has_several_streams_; }
-
   // The engine orders two streams as a node returns, when its work may not have been launched.
-  static inline std::atomic<int> with_several_streams_{0};
+  bool has_one_stream() {
+    if (has_one_stream_) return *has_one_stream_;
+    std::map<at::DeviceIndex, c10::Stream> streams;
+    for (Node* const node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
+      for (uint32_t i = 0; i < node->num_inputs(); ++i) {
+        const c10::Stream stream = node->input_metadata(i).stream();
+        if (stream.device().is_cuda() &&
+            streams.emplace(stream.device_index(), stream).first->second != stream)
+          return *(has_one_stream_ = false);
+      }
+    }
+    return *(has_one_stream_ = true);
+  }
 
-  bool has_fused_node_ = false, has_several_streams_ = false;
+  std::optional<bool> has_one_stream_;
 };
 
 }  // namespace add2::fuse

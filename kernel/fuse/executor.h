@@ -44,11 +44,12 @@ class Executor {
     std::exception_ptr first_error;
     for (const Nodes& family : families_of(roots)) {
       try {
-        if (has_write(family)) {
-          compute_together(family);
-        } else if (!first_error) {
-          for (const Nodes& alike : by_layout(family)) compute_together(alike);
+        if (!has_write(family)) {
+          if (!first_error) compute_reads(family);
+          continue;
         }
+        if (family.size() > kMaxOperands) compute_reads(before_writes(family));
+        compute_together(family);
       } catch (...) {
         if (!first_error) first_error = std::current_exception();
       }
@@ -60,6 +61,36 @@ class Executor {
   static bool has_write(const Nodes& roots) {
     return std::any_of(roots.begin(), roots.end(),
                        [](auto& root) { return root->step && root->step->target; });
+  }
+
+  // The roots that need none of the writes, and so can be computed before them.
+  static Nodes before_writes(Nodes roots) {
+    const auto is_later = [](const NodePointer& root) {
+      return !root->step || root->step->follows_write;
+    };
+    roots.erase(std::remove_if(roots.begin(), roots.end(), is_later), roots.end());
+    return roots;
+  }
+
+  // No kernel could store more results at once, and planning more at once would be quadratic.
+  void compute_reads(c10::ArrayRef<NodePointer> roots) {
+    for (size_t first = 0; first < roots.size(); first += kMaxOperands) {
+      const size_t count = std::min<size_t>(kMaxOperands, roots.size() - first);
+      for (const Nodes& alike : by_layout(roots.slice(first, count))) compute_together(alike);
+    }
+  }
+
+  // A stencil reads the neighbours of what it writes, perhaps through a copy that is still pending.
+  // Once that copy is stored, the write has a kernel like any other. Failing that, the new values
+  // are stored, and then copied in. Returns whether anything could be computed.
+  bool compute_apart_from_writes(const Nodes& roots) {
+    Nodes first = before_writes(roots);
+    for (size_t i = 0; first.empty() && i < roots.size(); ++i) {
+      Node* const argument = roots[i]->step->pending_argument();
+      if (argument && !argument->step->follows_write) first.push_back(argument->shared_from_this());
+    }
+    compute_reads(first);
+    return !first.empty();
   }
 
   // Roots belong together if they share a step, a large input, or memory that is written.
@@ -95,9 +126,10 @@ class Executor {
   }
 
   // A later group loads what an earlier one has stored.
-  static std::vector<Nodes> by_layout(const Nodes& family) {
+  static std::vector<Nodes> by_layout(c10::ArrayRef<NodePointer> family) {
     std::vector<Nodes> groups;
     for (const NodePointer& root : family) {
+      if (!root->step) continue;  // An earlier root has needed it.
       const auto alike = std::find_if(groups.begin(), groups.end(), [&](const Nodes& group) {
         return std::all_of(group.begin(), group.end(),
                            [&](auto& x) { return are_alike(*x->step, *root->step); });
@@ -138,7 +170,8 @@ class Executor {
         if (first && !first->step->follows_write) {
           compute_together({first->shared_from_this()});
         } else if (drafts.needed || (writes && !keep_order(drafts.all))) {
-          return replay(roots, Log::Left::Reason::Overlapping);
+          if (drafts.needed || !compute_apart_from_writes(roots))
+            return replay(roots, Log::Left::Reason::Overlapping);
         } else {
           if (!launch(roots, drafts.all)) Replay(memories, roots);
           return;
@@ -200,6 +233,7 @@ class Executor {
       for (size_t i = 0; i < roots.size(); ++i) {
         const Step& step = *roots[i]->step;
         roots[i]->mark = i;
+        step.note_gain();
         if (step.target) step.target->node->storage.mutable_data();  // Ends any copy-on-write.
         if (!step.target) results[i] = allocator_of(device)->allocate(step.result.bytes());
       }

@@ -10,6 +10,7 @@
 #include "add2/torch/plain.h"
 #include "guard.h"
 #include "layout.h"
+#include "sites.h"
 
 namespace add2::fuse {
 
@@ -115,6 +116,10 @@ struct Step {
   const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
   int line = -1;                  // See Log.
 
+  Site* site = current_site;
+
+  void note_gain() const { site ? site->note_gain() : void(); }
+
   static inline bool any_has_failed = false;
 
   void fail(const char* why) { failure = why, any_has_failed = true; }
@@ -155,8 +160,8 @@ struct Node : std::enable_shared_from_this<Node> {
   c10::SmallVector<std::weak_ptr<Node>, 2> readers;
   std::vector<Node*> writes;  // To its storage, that have not been made. They are apart.
 
-  // See Search.
-  uint64_t visit = 0;
+  // See Search and NodeSet.
+  uint64_t visit = 0, set = 0;
   int mark = 0;
 };
 
@@ -188,6 +193,22 @@ class Search {
  public:
   bool has_met(const Node& node) const { return node.visit == number_; }
   bool meets_first(Node& node) const { return std::exchange(node.visit, number_) != number_; }
+
+ private:
+  static inline uint64_t made_ = 0;
+  uint64_t number_ = ++made_;
+};
+
+// A list of distinct nodes that is searched in constant time. A new set makes the last one invalid.
+class NodeSet {
+ public:
+  bool contains(const Node& node) const { return node.set == number_; }
+
+  void add(const NodePointer& node) {
+    if (std::exchange(node->set, number_) != number_) nodes.push_back(node);
+  }
+
+  Nodes nodes;
 
  private:
   static inline uint64_t made_ = 0;

@@ -29,6 +29,8 @@ struct Promise {
   c10::Storage storage;
   bool is_saved = false;  // It has outlived its call, for autograd or by a failure.
 
+  Site* const site = current_site;
+
   std::mutex mutex;  // Guards the next. A tensor may die on any thread.
   c10::SmallVector<const PromisedTensor*, 2> tensors;
 };

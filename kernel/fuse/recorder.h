@@ -1,8 +1,9 @@
 // The recorder's two places in torch's dispatcher.
 //
-// Above autograd it hears of every operator, and makes way for those that torch is to run. To the
-// rest it adds a second key, which brings them back below autograd. There they are put on the tape.
-// So composite operators arrive in pieces, autocast has been applied, and the graph is eager's.
+// Above autograd it hears of every operator that is not composite, and makes way for those that
+// torch is to run. To the rest it adds a second key, which brings them back below autograd. There
+// they are put on the tape. So composite operators arrive in pieces, autocast has been applied, and
+// the graph is eager's.
 #pragma once
 
 #include <torch/library.h>
@@ -13,6 +14,7 @@
 #include "overrides.h"
 #include "picking.h"
 #include "reductions.h"
+#include "views.h"
 
 namespace add2::fuse {
 
@@ -46,15 +48,11 @@ class Recorder {
  private:
   using Speller = Results (*)(const c10::OperatorHandle&, Arguments);
 
-  // torch has no kernel of its own under it.
-  static constexpr c10::DispatchKey kLowKey = c10::DispatchKey::CustomRNGKeyId;
-
   enum class Role {
     Other,
-    Foreign,    // It is another library's.
-    Composite,  // It calls other operators, and touches no element itself.
-    Blind,      // It looks at no element of its arguments.
-    View,
+    Foreign,      // It is another library's.
+    Composite,    // It calls other operators, and touches no element itself.
+    Blind,        // It looks at no element of its arguments.
     Convolution,  // It adds its bias with an operator, which is worth hearing of.
     Step,
   };
@@ -84,9 +82,10 @@ class Recorder {
       const std::string full_name = c10::toString(name);
       if (known.role == Role::Step)
         recorded_.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<record>());
-      if (known.role == Role::View && name.name != "aten::detach")
-        recorded_.impl(full_name.c_str(), torch::CppFunction::makeFromBoxedFunction<make_view>());
+      if (known.role == Role::Composite && !known.spelled)
+        watched_.impl(full_name.c_str(), torch::CppFunction::makeFallthrough());
     }
+    register_views(watched_, recorded_);
 #ifndef _WIN32
     // A child would stay inside the call for ever, as a DataLoader's workers do.
     pthread_atfork(nullptr, nullptr, [] {
@@ -113,11 +112,6 @@ class Recorder {
       known.role = Role::Composite;
     } else if (!known.writes && (is_like || name.rfind("new_", 0) == 0)) {
       known.role = Role::Blind;
-    } else if (is_one_of(name,
-                         {"view", "_unsafe_view", "_reshape_alias", "as_strided", "alias", "detach",
-                          "t", "transpose", "permute", "select", "slice", "squeeze", "unsqueeze",
-                          "expand", "split", "split_with_sizes", "unbind", "diagonal", "unfold"})) {
-      known.role = known.writes ? Role::Other : Role::View;
     } else if (is_one_of(name, {"convolution", "_convolution"}) && !known.writes) {
       known.role = Role::Convolution;
     } else if ((known.reader = reader_of(schema, name, known.writes)).read || known.in_short_rows ||
@@ -226,58 +220,69 @@ class Recorder {
                     torch::jit::Stack* stack) {
     using Key = c10::DispatchKey;
     constexpr c10::DispatchKeySet kAutocast({Key::AutocastCPU, Key::AutocastCUDA});
-    // An absent bias is a tensor without a device, which brings the second of these.
-    constexpr c10::DispatchKeySet kOrdinary =
-        kPlainKeys | c10::DispatchKeySet({Key::BackendSelect, Key::AutogradOther});
     const auto inside = scoped(running, Running::Operator);
-    keys = keys - c10::DispatchKeySet(kRecorderKey);
+    keys = keys.remove(kRecorderKey);
     const Operator& known = operator_of(op);
-    const c10::DispatchKeySet with_low_key = (keys - known.skipped).add(kLowKey);
-
-    if ((keys | kOrdinary) != kOrdinary) {
+    if (!are_ordinary(keys) || known.role == Role::Foreign) {
       // A wrapper's inner tensors cannot be seen from here.
-      if (!Tape::is_idle()) Locked(), Tape::get().keep_all();
-    } else if (known.role == Role::Composite || keys.has_any(kAutocast)) {
-      const bool may_be_whole = known.role == Role::Composite && known.spelled;
-      if (!may_be_whole || !put_on_tape(op, known, *stack)) op.redispatchBoxed(keys, stack);
-      return;
-    } else if (known.role == Role::View) {
-      const Tensor& self = arguments_of(op, *stack)[0].toTensor();
-      // Most views of a finished tensor are only read, so they are spared the way down. A matrix
-      // product's result is an `_unsafe_view`, which takes the place of its base.
-      const bool replaces_base = !op.schema().returns()[0].alias_info();
-      const auto latest = replaces_base ? Promise::State::Private : Promise::State::Stale;
-      if (PromisedTensor::of(self, latest) && op.hasKernelForDispatchKey(kLowKey))
-        keys = with_low_key;
-    } else if (known.role == Role::Step) {
-      if (concerns_autograd(arguments_of(op, *stack)))
-        return op.redispatchBoxed(with_low_key, stack);
+      if (!are_ordinary(keys) && !Tape::is_idle()) Locked(), Tape::get().keep_all();
+      if (are_ordinary(keys)) make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
       const Watching paused(false);
-      if (!record_or_make_way(op, known, *stack)) return run_kernel(op, keys, stack);
+      return op.redispatchBoxed(keys, stack);
+    }
+    if (keys.has_any(kAutocast)) return op.redispatchBoxed(keys, stack);  // It comes back cast.
+    const auto [site, is_tried] = visit_site(known);
+    const auto at_site = scoped(current_site, site);
+
+    if (known.role == Role::Step && (is_tried || has_pending(arguments_of(op, *stack)))) {
+      if (concerns_autograd(arguments_of(op, *stack)))
+        return op.redispatchBoxed((keys - known.skipped).add(kLowKey), stack);
+      const Watching paused(false);
+      if (!record_or_make_way(op, known, *stack)) return run_kernel(op, keys, stack, is_tried);
       if (known.reader.target >= 0 && keys.has(Key::ADInplaceOrView))
         bump_version(stack->back().toTensor());
       return;
-    } else if (known.role != Role::Blind) {
-      if (known.spelled && put_on_tape(op, known, *stack)) return;
-      make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
-      if (known.role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
-        return op.redispatchBoxed(keys, stack);
     }
+    if (known.role != Role::Step && known.spelled && put_on_tape(op, known, *stack)) return;
+    if (known.role == Role::Composite) return op.redispatchBoxed(keys, stack);
+    if (known.role == Role::Blind) {
+      make_way_for({}, 0);  // Its result may be one more input that a pending step keeps alive.
+    } else {
+      make_way(op, known, *stack, Log::Left::Reason::NotPointwise);
+    }
+    if (known.role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
+      return op.redispatchBoxed(keys, stack);
     const Watching paused(false);
-    const bool is_kernel =
-        (keys | kOrdinary) == kOrdinary && known.role != Role::Foreign && known.role != Role::View;
-    is_kernel ? run_kernel(op, keys, stack) : op.redispatchBoxed(keys, stack);
+    run_kernel(op, keys, stack, is_tried);
   }
 
-  // Runs one of torch's own operators. Its new results are adopted, so that writes to them may
-  // wait.
+  // The site of the operator that has come, and whether to defer it or the writes to its results.
+  static std::pair<Site*, bool> visit_site(const Operator& known) {
+    Call* const call = Call::here();
+    BackwardPass* const pass = call ? nullptr : BackwardPass::here();
+    Site* const site = call   ? call->path.advance(&known)
+                       : pass ? pass->path.advance(&known)
+                              : nullptr;
+    const bool is_rows = call && call->kind == Call::Kind::Rows;
+    return {site, !site || log || is_rows || site->is_worth_trying()};
+  }
+
+  static bool has_pending(Arguments arguments) {
+    bool has = false;
+    for (const c10::IValue& argument : arguments)
+      for_each_tensor(argument, [&](const Tensor& x) {
+        has |= bool(PromisedTensor::of(x, Promise::State::Stale));
+      });
+    return has;
+  }
+
+  // Runs one of torch's own operators. If its new results are adopted, writes to them may wait.
   static void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                         torch::jit::Stack* stack) {
+                         torch::jit::Stack* stack, bool adopts) {
     const auto inside = scoped(running, Running::Kernel);
     op.redispatchBoxed(keys, stack);
-    for (auto result = stack->end() - op.schema().returns().size(); result != stack->end();
-         ++result) {
-      if (result->isTensor()) PromisedTensor::adopt(result->toTensor());
+    for (size_t i = 1; adopts && i <= op.schema().returns().size(); ++i) {
+      if (stack->end()[-i].isTensor()) PromisedTensor::adopt(stack->end()[-i].toTensor());
     }
   }
 
@@ -293,7 +298,7 @@ class Recorder {
     const Watching paused(false);
     const Operator& known = operator_of(op);
     if (!record_or_make_way(op, known, *stack))
-      run_kernel(op, keys.remove(kLowKey) | known.skipped, stack);
+      run_kernel(op, keys.remove(kLowKey) | known.skipped, stack, /*adopts=*/true);
   }
 
   static bool record_or_make_way(const c10::OperatorHandle& op, const Operator& known,
@@ -369,30 +374,13 @@ class Recorder {
     if (!known.spelled || !may_be_spelled) return {};
     // Any other comes from above autograd.
     if (known.role != Role::Step && concerns_autograd(arguments)) return {};
-    return known.spelled(op, arguments);
-  }
-
-  // torch makes the view. It is then given the kind of its base, so that it can compute itself too.
-  static void make_view(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                        torch::jit::Stack* stack) {
-    const Locked locked;
-    const Tensor self = arguments_of(op, *stack)[0].toTensor();
-    const auto making = scoped(running, Running::View);
-    op.redispatchBoxed(keys.remove(kLowKey), stack);
-    const PromisedTensor* const base = PromisedTensor::of(self, Promise::State::Private);
-    if (!base) return;
-    const auto promised = [&](const Tensor& view) {
-      const c10::TensorImpl& made = *view.unsafeGetTensorImpl();
-      return Tensor(PromisedTensor::copy_of(made, base->promise(), made.version_counter(),
-                                            made.allow_tensor_metadata_change()));
-    };
-    c10::IValue& result = stack->back();
-    if (result.isTensor()) return result = promised(result.toTensor()), void();
-    const c10::List<Tensor> views = result.toTensorList();
-    for (size_t i = 0; i < views.size(); ++i) views.set(i, promised(views[i]));
+    Results results = known.spelled(op, arguments);
+    if (current_site && !results.empty()) current_site->note_gain();
+    return results;
   }
 
   torch::Library everything_{torch::Library::IMPL, "_", kRecorderKey, __FILE__, __LINE__};
+  torch::Library watched_{torch::Library::IMPL, "aten", kRecorderKey, __FILE__, __LINE__};
   torch::Library recorded_{torch::Library::IMPL, "aten", kLowKey, __FILE__, __LINE__};
   AccessHooks hooks_;
 };

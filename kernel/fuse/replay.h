@@ -45,8 +45,10 @@ class Replay {
  public:
   // The roots include every write among their steps, and everything that reads what those replace.
   Replay(Memories& memories, const Nodes& roots) {
+    NodeSet set;
+    for (const NodePointer& root : roots) set.add(root);
     for (NodePointer& node : steps_behind(roots)) {
-      const bool is_root = std::count(roots.begin(), roots.end(), node);
+      const bool is_root = set.contains(*node);
       entries_.push_back({node->order, std::move(node), is_root});
     }
     for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {

@@ -40,6 +40,7 @@ class Tape {
     prepare(call.operands, step->stream);
     if (!writes_.empty() && !call.raises() && broadcasts_write(call.operands, *step)) run({});
     if (call.target) prepare_target(*call.target, *step);
+    if (call.target && !call.raises() && has_many_writes(*call.target)) run({});
     for (const auto& [argument, tensor] : call.operands)
       step->operands.push_back(read(*tensor, argument));
     const NodePointer node = add(std::move(step));
@@ -92,6 +93,7 @@ class Tape {
     for (const Operand& operand : step->operands) {
       add_weakly(operand.node->readers, node);
       if (const Step* before = operand.node->step.get()) {
+        if (operand.argument >= 0) before->note_gain();
         step->depth = std::max(step->depth, before->depth + 1);
         step->follows_write |= before->follows_write;
       }
@@ -232,7 +234,7 @@ class Tape {
  private:
   // Past this many steps in a row a kernel is split, so that compiling takes time in proportion.
   static constexpr int kMaxDepth = 64;
-  static constexpr size_t kMaxWaiting = 32;
+  static constexpr size_t kMaxWaiting = 32, kMaxWrites = 16;
 
   static const c10::Storage& storage_of(const Tensor& tensor) {
     return tensor.unsafeGetTensorImpl()->unsafe_storage();
@@ -254,6 +256,13 @@ class Tape {
       const NodePointer node = read(*operand.second, operand.first).node;
       return node->step && node->step->follows_write;
     });
+  }
+
+  // Each access to a memory is compared with all of its pending writes.
+  bool has_many_writes(const Tensor& target) {
+    if (writes_.size() < kMaxWrites) return false;
+    const NodePointer memory = executor.memories.find(storage_of(target));
+    return memory && memory->writes.size() >= kMaxWrites;
   }
 
   void prepare_target(const Tensor& target, const Step& step) {
@@ -295,6 +304,7 @@ class Tape {
     const auto* const heard = PromisedTensor::of(target, Promise::State::Private);
     if (heard && heard->has_no_other_alias()) {
       heard->promise()->state = Promise::State::Stale;
+      if (Site* const made_at = heard->promise()->site) made_at->note_gain();
     } else {
       has_visible_write_ = true;
     }
@@ -399,7 +409,7 @@ class Tape {
       if (memory.writes[0] == write.get()) add_readers(memory, roots);
       roots.push_back(write);
     }
-    add_worth_storing(roots);
+    roots = with_those_worth_storing(roots);
     by_torch([&] {
       executor.compute(std::move(roots));
       executor.workshop.tend();
@@ -441,7 +451,7 @@ class Tape {
   };
 
   // `stored` are about to be computed. With `is_at_hand`, this one will be on the way to them.
-  static Fate fate_of(const NodePointer& promised, const Nodes& stored, bool is_at_hand) {
+  static Fate fate_of(const NodePointer& promised, const NodeSet& stored, bool is_at_hand) {
     int64_t read = 0, held = 0, kept_alive = 0;
     for_each_input(promised, stored, [&](const Operand& input) {
       const Node& node = *input.node;
@@ -458,51 +468,51 @@ class Tape {
 
   // Each memory that a node is computed from, once.
   template <class Body>
-  static void for_each_input(const NodePointer& root, const Nodes& stored, const Body& body) {
+  static void for_each_input(const NodePointer& root, const NodeSet& stored, const Body& body) {
     const Search search;
     c10::SmallVector<const Node*, 16> pending{root.get()};
     while (!pending.empty()) {
       for (const Operand& operand : pending.pop_back_val()->step->operands) {
         if (!search.meets_first(*operand.node)) continue;
-        const bool is_input =
-            !operand.node->step || std::count(stored.begin(), stored.end(), operand.node);
+        const bool is_input = !operand.node->step || stored.contains(*operand.node);
         is_input ? body(operand) : pending.push_back(operand.node.get());
       }
     }
   }
 
-  void add_worth_storing(Nodes& roots) {
+  static Nodes with_those_worth_storing(const Nodes& roots) {
+    NodeSet stored;
+    for (const NodePointer& root : roots) stored.add(root);
     const auto is_awaited = [&](const NodePointer& node) {
-      return node && node->step && !node->promise.expired() &&
-             !std::count(roots.begin(), roots.end(), node);
+      return node && node->step && !node->promise.expired() && !stored.contains(*node);
     };
     for (const NodePointer& node : steps_behind(roots)) {
       if (node->step->is_late) LateReads::add(node->step->stream);
-      if (is_awaited(node) && fate_of(node, roots, /*is_at_hand=*/true) == Fate::Store)
-        roots.push_back(node);
+      if (is_awaited(node) && fate_of(node, stored, /*is_at_hand=*/true) == Fate::Store)
+        stored.add(node);
       // A norm's statistics cost nothing now, and a pass of their own later.
       for (const auto& weak : node->step->invocation->statistics) {
-        if (const NodePointer statistic = weak.lock(); is_awaited(statistic))
-          roots.push_back(statistic);
+        if (const NodePointer statistic = weak.lock(); is_awaited(statistic)) stored.add(statistic);
       }
     }
+    return std::move(stored.nodes);
   }
 
   // The waiting promises that cost more memory than they spare.
   Nodes review() {
-    Nodes costly;
+    NodeSet costly;
     size_t remaining = waiting_.size();
     const auto stops_waiting = [&](const std::weak_ptr<Promise>& weak) {
       const auto promise = weak.lock();
       const bool is_crowded = remaining-- > kMaxWaiting;
       if (!promise || !promise->is_waiting() || failure_of(*promise)) return true;
       const Fate fate = fate_of(promise->node, costly, is_crowded);
-      if (fate == Fate::Store) costly.push_back(promise->node);
+      if (fate == Fate::Store) costly.add(promise->node);
       if (fate != Fate::Store && fate != Fate::Rest && !is_crowded) return false;
       return add_weakly(resting_, promise), true;
     };
     waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), stops_waiting), waiting_.end());
-    return costly;
+    return std::move(costly.nodes);
   }
 
   // Lets a promise outlive its call. The guards of its inputs stay in place until it is computed.
@@ -513,6 +523,7 @@ class Tape {
     add_weakly(saved_, promise);
     for (const NodePointer& step : steps_behind(node)) {
       if (std::exchange(step->step->is_late, true)) continue;
+      step->step->note_gain();
       for (const Operand& input : step->step->operands) {
         if (!input.node->step) record_stream(input.node->storage, step->step->stream);
       }
@@ -522,12 +533,11 @@ class Tape {
   // Not from a result of the call. The caller is likely to overwrite that, which would force the
   // work anyway.
   bool is_worth_recomputing(const NodePointer& node) const {
-    Nodes results;
+    NodeSet results;
     for (const NodePointer& step : steps_behind(node)) {
       const auto promise = step->promise.lock();
       if (step->step->follows_write || (promise && is_held_by_python(*promise))) return false;
-      if (promise && step != node && fate_of(step, results, true) == Fate::Store)
-        results.push_back(step);
+      if (promise && step != node && fate_of(step, results, true) == Fate::Store) results.add(step);
     }
     const bool is_ordered = node->step->stream.device().is_cpu() || LateReads::can_be_ordered();
     bool can = fate_of(node, results, true) != Fate::Store;
