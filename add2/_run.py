@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ._enable import check_names, enable, stats
 from ._fused_modules import fuse_every_module
-from ._takeover import check_names, enable, stats
 
 
 def _report(process: int) -> None:

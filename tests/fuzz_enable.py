@@ -184,13 +184,13 @@ def agree(actual, expected, exact):
     return not exact or all(map(support.same_bits, actual, expected))
 
 
-def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
+def fuzz_enable(device, seed, cases, coverage=support.Coverage.EXACT):
     """Returns the counts."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
     # torch prints the tensors of a call that fits no overload, which would take most of the time.
     briefly = mock.patch.object(torch.Tensor, "__repr__", fuzz.describe)
-    with support.taking(device, appetite), briefly, warnings.catch_warnings():
+    with support.taking(device, coverage), briefly, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About resized outputs and complex32.
         warnings.filterwarnings("error", "add2")
         for start in range(0, cases, 50):  # Flipping the switch takes milliseconds.
@@ -205,7 +205,7 @@ def fuzz_enable(device, seed, cases, appetite=support.Appetite.EXACT):
             add2.disable(device)
             for call, got, wanted in zip(calls, actual, expected, strict=True):
                 described = torch.utils._pytree.tree_map(fuzz.describe, call)
-                assert agree(got, wanted, appetite != support.Appetite.EVERYTHING), f"{described}"
+                assert agree(got, wanted, coverage != support.Coverage.EVERYTHING), f"{described}"
     return add2.stats()
 
 

@@ -75,8 +75,8 @@ def assert_same(actual, expected):
     assert actual.stride() == expected.stride()
 
 
-class Appetite(enum.IntEnum):
-    """How much enable() takes. See kernel/takeover/row.h."""
+class Coverage(enum.IntEnum):
+    """How much enable() takes. See kernel/runtime/mode.h."""
 
     GAINS = 0
     EXACT = 1
@@ -84,15 +84,15 @@ class Appetite(enum.IntEnum):
 
 
 @contextmanager
-def taking(device, appetite=Appetite.EXACT, checked=False, **options):
+def taking(device, coverage=Coverage.EXACT, checked=False, **options):
     """enable(), with its thresholds lowered and its counts reset."""
-    add2._C.takeover_rig(appetite, appetite == Appetite.EVERYTHING and not checked)
+    add2._C.enable_rig(coverage, coverage == Coverage.EVERYTHING and not checked)
     add2.stats(reset=True)
     try:
         with add2.enabled(device, **options):
             yield
     finally:
-        add2._C.takeover_rig(Appetite.GAINS, False)
+        add2._C.enable_rig(Coverage.GAINS, False)
 
 
 @contextmanager

@@ -10,16 +10,19 @@ import torch
 
 import add2
 import support
-from support import Appetite, assert_same, reduces, run_python, taking
+from support import Coverage, assert_same, reduces, run_python, taking
 
 
 def is_on(device):
     """Whether the dispatcher's table holds our kernel, which must be so for all forms or none."""
-    rows = add2._C.takeover_forms().items()
+    rows = add2._C.enable_forms().items()
     forms = [x for name, own in rows if device == "cuda" or not reduces(name) for x in own]
     tables = (torch._C._dispatch_dump(form).splitlines() for form in forms)
     (answer,) = {
-        any(line.startswith(f"{device.upper()}:") and "takeover.cpp" in line for line in table)
+        any(
+            line.startswith(f"{device.upper()}:") and "enable/bindings.cpp" in line
+            for line in table
+        )
         for table in tables
     }
     assert answer == add2.is_enabled(device)
@@ -107,7 +110,7 @@ def test_another_librarys_kernel_is_left_alone():
 def test_an_operator_that_differs_at_first_use_is_left_to_torch():
     """On the CPU torch rounds a number to 16 bits before adding it, and a GPU does not."""
     a, state = torch.full((3,), 2.0), torch.get_rng_state()
-    with taking("cpu", Appetite.EVERYTHING, checked=True), pytest.warns() as heard:
+    with taking("cpu", Coverage.EVERYTHING, checked=True), pytest.warns() as heard:
         assert [(-a + a + a).tolist() for _ in range(2)] == [[2] * 3] * 2
     (warning,) = heard
     assert "leaves `add` to torch" in str(warning.message)
@@ -117,7 +120,7 @@ def test_an_operator_that_differs_at_first_use_is_left_to_torch():
 
 def test_verify_raises_at_a_differing_bit():
     a, b = torch.ones(2, 3), torch.randn(20, 30).bfloat16()
-    with taking("cpu", Appetite.EVERYTHING, verify=True):
+    with taking("cpu", Coverage.EVERYTHING, verify=True):
         assert a.add_(a).add_(a)._version == 2 and a.unique() == 4
         for call in (torch.add, torch.Tensor.add_):
             with pytest.raises(

@@ -10,7 +10,7 @@ import add2
 import opinfo
 import support
 from fuzz_enable import fuzz_enable
-from support import Appetite, assert_same, label, taking
+from support import Coverage, assert_same, label, taking
 
 aten = torch.ops.aten
 
@@ -72,7 +72,7 @@ def test_row(name, dtype, device):
     rows, columns = (4096, 4096) if on_gpu else (64, 256)
     x, y = (support.random((rows, n * columns), dtype, device, on_gpu)[:, :columns] for n in (1, 2))
     expected = CALLS[name](x, y)
-    with taking(device, Appetite.GAINS if on_gpu else Appetite.EVERYTHING):
+    with taking(device, Coverage.GAINS if on_gpu else Coverage.EVERYTHING):
         if support.reduces(name):
             CALLS[name](x, y)
             add2.stats(reset=True)
@@ -114,14 +114,14 @@ def test_every_16_bit_value(dtype, device):
 
 def test_what_torch_does_as_well_is_left_to_it(device):
     x = torch.randn(512, 512, device=device)
-    with taking(device, Appetite.GAINS):
+    with taking(device, Coverage.GAINS):
         x.clone(), F.gelu(x), F.pad(x, (1, 1)), torch.cat([x, x, x])
     assert [add2.stats()[name].taken for name in ("gelu", "pad", "cat")] == [0, 0, 0]
     assert add2.stats()["copy"].left > 0
 
 
 def is_taken(name, device, call, *operands):
-    with taking(device, Appetite.GAINS):
+    with taking(device, Coverage.GAINS):
         call(*operands)
     return add2.stats()[name].taken > 0
 
@@ -191,7 +191,7 @@ def test_blocks_whose_kernels_are_compiled():
     video, image = (
         torch.randn(x, device="cuda").half() for x in ((8, 4, 960, 833), (64, 56, 56, 97))
     )
-    with taking("cuda", Appetite.GAINS, verify=True):
+    with taking("cuda", Coverage.GAINS, verify=True):
         F.pad(video, (1, 1, 1, 1, 2, 0)), image.roll((3, 3), (1, 2)), video.bfloat16().roll(1, 3)
     assert (add2.stats()["pad"].taken, add2.stats()["roll"].taken) == (1, 2)
 

@@ -39,7 +39,11 @@ _KERNELS = """\
 OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
 
 # Each group of kernel/'s folders is compiled as one file, since torch's headers are slow.
-GROUPS = {"operators": ["operators", "takeover"], "python": ["python", "runtime"], "fuse": ["fuse"]}
+GROUPS = {
+    "operators": ["operators", "enable"],
+    "python": ["python", "runtime"],
+    "fuse": ["capture"],
+}
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,
 # which is why sm_75 is compiled only when it is present or asked for.

@@ -1,4 +1,4 @@
-"""The built-in functions of torch's that the recorder must hear of. See kernel/fuse/builtins.h.
+"""The built-in functions of torch's that the recorder must hear of. See kernel/capture/builtins.h.
 
 Functions that read or write a tensor need no entry: the tensor or its storage reports those.
 """

@@ -24,12 +24,10 @@ def recipes() -> Iterator[tuple[str, str]]:
         x = torch.ones(32, length, dtype=torch.bfloat16)
         weight, bias = (torch.ones(length, dtype=torch.bfloat16) for _ in range(2))
         if length in RMS_NORMS:
-            yield C.fuse_draft_norm(partial(aten._fused_rms_norm, x, [length], weight, 1e-6))
+            yield C.fuse_plan_norm(partial(aten._fused_rms_norm, x, [length], weight, 1e-6))
         if length in LAYER_NORMS:
-            yield C.fuse_draft_norm(
-                partial(aten.native_layer_norm, x, [length], weight, bias, 1e-5)
-            )
-            yield from C.fuse_draft_norm_gradients(length)
+            yield C.fuse_plan_norm(partial(aten.native_layer_norm, x, [length], weight, bias, 1e-5))
+            yield from C.fuse_plan_norm_gradients(length)
 
 
 def main() -> None:

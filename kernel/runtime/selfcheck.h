@@ -118,9 +118,9 @@ inline at::Tensor probe_operand(const Probe& probe, bool is_output, at::ScalarTy
 }
 
 // Finds the routes that a plan would take, and starts nothing.
-class Scout : cuda::Router {
+class DryRun : cuda::Router {
  public:
-  Scout(cuda::Table& table, const Plan& plan, cuda::Limits limits = {}) : Router(table, limits) {
+  DryRun(cuda::Table& table, const Plan& plan, cuda::Limits limits = {}) : Router(table, limits) {
     run(plan);
   }
 

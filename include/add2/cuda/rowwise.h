@@ -27,8 +27,8 @@ struct RowwiseLaunch {
   RowwiseArguments<kMaxOperands> arguments;
   int64_t blocks;
 
-  RowwiseLaunch(const Plan& plan, RowShape shape, uint32_t* witnesses) {
-    arguments.witnesses = witnesses;
+  RowwiseLaunch(const Plan& plan, RowShape shape, uint32_t* checksums) {
+    arguments.checksums = checksums;
     arguments.length = plan.dim[0].size;
     arguments.parts = ceil_div(arguments.length, shape.most());
     arguments.by_parts = Divisor::of(std::max(arguments.parts, 2u));

@@ -36,7 +36,7 @@ struct RowwiseArguments {
   uint32_t length, parts, all_parts;
   Divisor by_parts;
   bool backwards;
-  uint32_t* witnesses;  // Null but in a self-check, which gets a word from the start of each row.
+  uint32_t* checksums;  // Null but in a self-check, which gets a word from the start of each row.
   Operand operand[N];   // Outputs first.
 };
 

@@ -20,7 +20,7 @@ struct Slot {
 
 // `Program` lists its Slots and Orders. It is called with the results of the reductions, of which
 // those that are still to come are of no account, and one element of each input. It returns its
-// outputs, then a term and a scale for each reduction, and last its witness. Each pass keeps what
+// outputs, then a term and a scale for each reduction, and last its checksum. Each pass keeps what
 // it needs of that, and the compiler drops the rest.
 template <class Program, int Width, int Threads, int Packs, int Sure>
 class Rowwise {
@@ -66,8 +66,8 @@ class Rowwise {
     if (!has_row_) return;
     load</*Shared=*/true>();  // They come from the cache, and so need no registers until now.
     static_for<0, kOutputs>([&](auto k) { store<k.value>(); });
-    if (arguments_.witnesses && first_ == 0)
-      arguments_.witnesses[row_] = output<kOutputs + 2 * Program::kReductions>(evaluate(0, 0));
+    if (arguments_.checksums && first_ == 0)
+      arguments_.checksums[row_] = output<kOutputs + 2 * Program::kReductions>(evaluate(0, 0));
   }
 
  private:

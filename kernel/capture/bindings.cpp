@@ -1,0 +1,129 @@
+// add2.fuse's entries, for add2/_fuse/.
+#include <pybind11/functional.h>
+
+#include "../registry.h"
+#include "batches.h"
+#include "builtins.h"
+#include "recorder.h"
+
+namespace add2::fuse {
+namespace {
+
+// (function, args, kwargs). It is every call's way in, so it does without pybind11.
+template <Call::Kind kind>
+PyObject* call(PyObject* const* args) {
+  TORCH_CHECK_TYPE(PyTuple_Check(args[1]) && PyDict_Check(args[2]), "expected a tuple and a dict");
+  return Call::make(kind, args[0], args[1], args[2]).release().ptr();
+}
+
+// Each call of a module asks this.
+PyObject* is_recording(PyObject* const*) { return PyBool_FromLong(is_watching() && Call::here()); }
+
+// The source and name of the kernel with which enable() would make what `norm` returns on the CPU.
+std::pair<std::string, std::string> plan_norm(const py::function& norm) {
+  Recorder::install();
+  const Locked locked;
+  const auto planning = scoped(is_only_planning, true);
+  const Call call(Call::Kind::Function);
+  const py::tuple results = (Watching(true), norm());
+  std::vector<Domain> domains;
+  for (const py::handle result : results) {
+    const auto* const lazy = LazyTensor::of(THPVariable_Unpack(result.ptr()));
+    TORCH_CHECK(lazy, "add2: this norm is left to torch");
+    domains.push_back(domain_of(lazy->lazy_storage()->node));
+  }
+  const Code code = FusionGroups(std::move(domains)).all.at(0).code;
+  return {Source(code).text(), Program::rowwise_name(row_shape_of(code).value())};
+}
+
+template <class Class>
+py::class_<Class> local(py::handle scope, const char* name) {
+  return py::class_<Class>(scope, name, py::module_local());
+}
+
+void bind_log(py::module_& module) {
+  py::enum_<Log::Left::Reason>(module, "Reason", py::module_local())
+      .value("NOT_POINTWISE", Log::Left::Reason::NotPointwise)
+      .value("NOT_EXACT", Log::Left::Reason::NotExact)
+      .value("ALONE", Log::Left::Reason::Alone)
+      .value("OVERLAPPING", Log::Left::Reason::Overlapping);
+  local<Log::Left>(module, "Left")
+      .def_readonly("name", &Log::Left::name)
+      .def_readonly("reason", &Log::Left::reason);
+  local<Log::Kernel>(module, "Kernel")
+      .def_property_readonly("source",
+                             [](const Log::Kernel& self) { return self.program->source(); })
+      .def_property_readonly("is_rejected",
+                             [](const Log::Kernel& self) {
+                               return Locked(), self.program->on(self.device).rejected != 0;
+                             })
+      .def_readonly("has_run", &Log::Kernel::has_run)
+      .def_readonly("operators", &Log::Kernel::operators)
+      .def_readonly("line", &Log::Kernel::line)
+      .def_readonly("inputs", &Log::Kernel::inputs)
+      .def_readonly("outputs", &Log::Kernel::outputs)
+      .def_readonly("bytes", &Log::Kernel::bytes)
+      .def_readonly("eager_bytes", &Log::Kernel::eager_bytes);
+  local<Log>(module, "Log")
+      .def_readonly("kernels", &Log::kernels)
+      .def_readonly("left", &Log::left)
+      .def_readonly("bytes", &Log::bytes)
+      .def_readonly("eager_bytes", &Log::eager_bytes);
+  module.def("fuse_log", [](py::function work, std::function<int()> line) {
+    Log written{std::move(line)};
+    const auto logging = scoped(log, &written);
+    work();
+    return written;
+  });
+}
+
+const OnImport bindings(+[](py::module_& module) {
+  python::def<call<Call::Kind::Function>, 3>(module, "fuse_function");
+  python::def<call<Call::Kind::Model>, 3>(module, "fuse_model");
+  python::def<call<Call::Kind::Rows>, 3>(module, "fuse_rows");
+  python::def<is_recording, 0>(module, "fuse_is_recording");
+  module.def("fuse_install", [](py::object is_pure) {
+    Recorder::install();
+    Call::is_pure = is_pure.release();
+  });
+  py::enum_<Builtins::Effect>(module, "Effect", py::module_local())
+      .value("TAKES_ADDRESS", Builtins::Effect::TakesAddress)
+      .value("EXPORTS", Builtins::Effect::Exports)
+      .value("ORDERS_WORK", Builtins::Effect::OrdersWork)
+      .value("SETS_STREAM", Builtins::Effect::SetsStream)
+      .value("USES_GRAPH", Builtins::Effect::UsesGraph)
+      .value("RUNS_BACKWARD", Builtins::Effect::RunsBackward);
+  module.def("fuse_watch", Builtins::watch);
+  module.def("fuse_note_export", Builtins::note_export);
+  local<Batches>(module, "Batches")
+      .def(py::init([](const py::list& lists, size_t length, py::handle call, bool by_shape) {
+        return torch::wrap_pybind_function(
+            [&] { return new Batches(lists, length, call, by_shape); })();
+      }))
+      .def_readonly("rest", &Batches::rest)
+      .def("run", py::overload_cast<py::list>(&Batches::run, py::const_));
+  py::list names;
+  for (const Rule& rule : kRules) names.append(rule.name);
+  module.attr("fuse_operators") = names;
+  module.def("fuse_plan_norm", plan_norm);
+  module.def("fuse_plan_norm_gradients", [](int length) {
+    const Locked locked;
+    return std::pair(NormGradients::one_pass(at::kBFloat16, length, /*centres=*/true).spelling(),
+                     NormGradients::pairing_off(at::kBFloat16).spelling());
+  });
+  bind_log(module);
+
+  // For the tests. Every kernel is then compiled and checked anew.
+  module.def("fuse_rig", [](bool plays_gpu) {
+    cpu_plays_gpu = plays_gpu;
+    Locked(), Tape::get().executor.kernels.forget();
+  });
+});
+
+}  // namespace
+
+bool run_alone(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  return Recorder::run_alone(op, stack);
+}
+
+}  // namespace add2::fuse

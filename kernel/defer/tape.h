@@ -1,0 +1,568 @@
+// The calls that have been recorded and not yet run, and the rules for when they are.
+//
+// Work waits only on memory whose use add2 is sure to hear of:
+//
+//   a LazyTensor with no other alias        every access is heard        reads and writes may wait
+//   other memory from torch's allocator     a WriteGuard hears writes    reads may wait
+//   borrowed, exported or shared memory     nothing is heard             nothing waits
+#pragma once
+
+#include "../exec/executor.h"
+
+namespace add2::fuse {
+
+using TensorRefs = c10::SmallVector<const Tensor*, 8>;
+
+// All threads share one tape, since a tensor may pass between them. Each function needs a Locked.
+class Tape {
+ public:
+  static Tape& get() {
+    static Tape& only = *new Tape;  // Never destroyed: it holds Python objects.
+    return only;
+  }
+
+  // This one needs no lock.
+  static bool is_idle() { return Node::alive.load(std::memory_order_relaxed) == 0; }
+
+  // While `foreach` records one item for many, nothing may run. See capture/batches.h.
+  static inline thread_local bool is_rehearsing = false;
+  static void check_may_run() {
+    TORCH_CHECK(!is_rehearsing, "add2.fuse: a rehearsal runs nothing");
+  }
+
+  Executor executor;
+
+  // Each with the position of its argument.
+  using Tensors = c10::SmallVector<std::pair<int, const Tensor*>, 4>;
+
+  // Returns what the call returns. `target` is null unless the call writes. With `holds_writes`, no
+  // pending write is made early just to save time. The caller then asks must_run_at_once().
+  Tensor record(std::unique_ptr<Step> step, const Tensors& operands, const Tensor* target,
+                bool holds_writes) {
+    prepare(operands, step->stream);
+    if (!writes_.empty() && !holds_writes && broadcasts_write(operands, *step)) run({});
+    if (target) prepare_target(*target, *step);
+    if (target && !holds_writes && has_many_writes(*target)) run({});
+    for (const auto& [argument, tensor] : operands)
+      step->operands.push_back(read(*tensor, argument));
+    const NodePointer node = add(std::move(step));
+    return target ? (overwrite(*target, node), *target) : make_lazy(node);
+  }
+
+  // Whether the calls that were recorded since the last time read or write memory that no guard
+  // protects, or write memory that other code could read unheard.
+  bool must_run_at_once(c10::function_ref<bool()> runs_only_operators) {
+    const bool is_unguarded = std::exchange(has_unguarded_access_, false),
+               is_visible = std::exchange(has_visible_write_, false);
+    return !is_rehearsing && (is_unguarded || (is_visible && !runs_only_operators()));
+  }
+
+  // The next four are the parts of record(), for an operator that becomes several steps.
+
+  // Computes the operands that a new step could not read lazily.
+  void prepare(const Tensors& operands, c10::Stream stream) {
+    Nodes wanted;
+    bool needs_writes = false;
+    for (const auto& [argument, tensor] : operands) {
+      if (const auto* lazy = LazyTensor::of(*tensor)) {
+        const NodePointer node = to_compute(*lazy);
+        if (node->step->depth >= kMaxDepth || node->step->stream != stream) wanted.push_back(node);
+      } else if (!writes_.empty()) {
+        needs_writes |= !can_follow(*tensor, stream, /*replaces=*/false);
+      }
+    }
+    if (needs_writes || !wanted.empty()) run(std::move(wanted));
+  }
+
+  Operand read(const Tensor& tensor, int argument) {
+    Operand operand{{nullptr, Layout::of(tensor)}, argument};
+    const auto* lazy = LazyTensor::of(tensor);
+    operand.node = lazy ? lazy->lazy_storage()->node : memory_of(tensor);
+    for (Node* write : operand.node->writes) {
+      const Layout& target = write->step->target->layout;
+      if (!target.may_overlap(operand.layout)) continue;
+      operand.layout.offset -= target.offset;
+      if (!target.is_dense()) operand.layout = write->step->result;
+      operand.node = write->shared_from_this();
+      break;
+    }
+    return operand;
+  }
+
+  NodePointer add(std::unique_ptr<Step> step) {
+    const NodePointer node = std::make_shared<Node>();
+    node->order = ++recorded_;
+    for (const Operand& operand : step->operands) {
+      add_weakly(operand.node->readers, node);
+      if (const Step* before = operand.node->step.get()) {
+        if (operand.argument >= 0) before->note_gain();
+        step->depth = std::max(step->depth, before->depth + 1);
+        step->follows_write |= before->follows_write;
+      }
+    }
+    if (log) log->eager_bytes += step->eager_bytes(), step->line = log->line();
+    node->step = std::move(step);
+    return node;
+  }
+
+  Tensor make_lazy(const NodePointer& node) {
+    const Step& step = *node->step;
+    const auto made = std::make_shared<LazyStorage>(LazyStorage::State::Waiting);
+    made->node = node;
+    made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
+    node->lazy_storage = made;
+    add_weakly(waiting_, made);
+    return LazyTensor::make(made, step.result);
+  }
+
+  // The node of a tensor whose values are asked for.
+  static NodePointer to_compute(const LazyTensor& tensor) {
+    const LazyStorage& lazy_storage = *tensor.lazy_storage();
+    const char* const failure = failure_of(lazy_storage);
+    TORCH_CHECK(!failure, "add2.fuse cannot compute this tensor: ", failure);
+    return lazy_storage.node;
+  }
+
+  // Computes the node, which must not be hidden or follow a write.
+  const c10::Storage& storage_of(const NodePointer& node) {
+    if (node->step) run({node});
+    return node->storage;
+  }
+
+  // Set while torch runs steps, which enable() must not hand back to us.
+  static inline thread_local bool is_running = false;
+
+  template <class Body>
+  static void by_torch(const Body& body) {
+    const BelowEverything below;
+    const auto running = scoped(is_running, true);
+    body();
+  }
+
+  // Runs the pending work that matters to an operator which reads and writes these tensors.
+  void flush_for(const TensorRefs& read, const TensorRefs& written) {
+    Nodes wanted;
+    for (const Tensor* tensor : read) {
+      if (const auto* lazy = LazyTensor::of(*tensor)) wanted.push_back(to_compute(*lazy));
+    }
+    for (const Tensor* tensor : written) {
+      if (const auto* lazy = LazyTensor::of(*tensor)) {
+        add_readers(*lazy->lazy_storage()->node, wanted);
+      } else if (const c10::Storage& storage = storage_of(*tensor)) {
+        add_readers(*storage.unsafeGetStorageImpl(), wanted);
+      }
+    }
+    run(std::move(wanted));
+    for (const Tensor* tensor : written) {
+      if (const c10::Storage& storage = storage_of(*tensor))
+        executor.storages.forget(*storage.unsafeGetStorageImpl());
+    }
+    if (!waiting_.empty()) run(review());
+  }
+
+  // A guard has heard of a write.
+  void flush_for_write(Node& memory, c10::StorageImpl& storage) {
+    Nodes wanted;
+    add_readers(memory, wanted);
+    run(std::move(wanted));
+    executor.storages.forget(storage);
+  }
+
+  // Brings a tensor's memory up to date.
+  void update(const LazyTensor& lazy) {
+    run(lazy.is_waiting() ? Nodes{to_compute(lazy)} : Nodes());
+    auto stale = LazyStorage::State::Stale;
+    lazy.lazy_storage()->state.compare_exchange_strong(stale, LazyStorage::State::Private);
+  }
+
+  // For code of which there is no telling what it touches.
+  void materialize_all() {
+    materialize_where([](LazyStorage&) { return true; });
+  }
+
+  // A CUDA graph is about to be replayed, which writes without asking, or its capture is about to
+  // begin or end. Nothing may wait across that, not even a tensor that autograd has saved.
+  void flush_for_graph() {
+    materialize_where(may_launch_now);
+    compute_saved();
+  }
+
+  void compute_saved() {
+    Nodes roots;
+    for (const auto& weak : saved_) {
+      const auto lazy_storage = weak.lock();
+      if (lazy_storage && lazy_storage->is_waiting() && !failure_of(*lazy_storage) &&
+          may_launch_now(*lazy_storage))
+        roots.push_back(lazy_storage->node);
+    }
+    run(std::move(roots));
+  }
+
+  // A call is over. If it has made a graph, what only autograd holds may be left for the backward
+  // pass to compute again. Needs the GIL.
+  void finish(const void* caller, bool has_made_graph) {
+    materialize_where([&](LazyStorage& lazy_storage) {
+      if (lazy_storage.node->step->caller != caller) return false;
+      if (has_made_graph && !is_held_by_python(lazy_storage) &&
+          is_worth_recomputing(lazy_storage.node))
+        save(lazy_storage.node);
+      return !lazy_storage.is_saved;
+    });
+  }
+
+  // The pending writes that no later write replaces.
+  Nodes last_writes() const {
+    Nodes last;
+    for (const NodePointer& write : writes_) {
+      const auto& pending = write->step->target->node->writes;
+      if (std::count(pending.begin(), pending.end(), write.get())) last.push_back(write);
+    }
+    return last;
+  }
+
+  // Discards the pending writes of a call.
+  void drop_writes(const void* caller) {
+    Nodes orphans;
+    const auto drop = [&](const NodePointer& write) {
+      if (write->step->caller != caller) return false;
+      auto& pending = write->step->target->node->writes;
+      pending.erase(std::remove(pending.begin(), pending.end(), write.get()), pending.end());
+      add_readers(*write, orphans);
+      return true;
+    };
+    writes_.erase(std::remove_if(writes_.begin(), writes_.end(), drop), writes_.end());
+    for (const NodePointer& orphan : orphans)
+      orphan->step->fail("it follows a write that was never made");
+  }
+
+ private:
+  // Past this many steps in a row a kernel is split, so that compiling takes time in proportion.
+  static constexpr int kMaxDepth = 64;
+  static constexpr size_t kMaxWaiting = 32, kMaxWrites = 16;
+
+  static const c10::Storage& storage_of(const Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->unsafe_storage();
+  }
+
+  // ---- Recording
+
+  NodePointer memory_of(const Tensor& tensor) {
+    NodePointer node = executor.storages.node_of(storage_of(tensor));
+    has_unguarded_access_ |= !node->guard;
+    return node;
+  }
+
+  // Whether a step broadcasts a pending write, as stochastic depth does with its mask. The two
+  // could not share a kernel, and no step that follows a write can be stored apart from it.
+  bool broadcasts_write(const Tensors& operands, const Step& step) {
+    return std::any_of(operands.begin(), operands.end(), [&](const auto& operand) {
+      if (operand.second->numel() >= step.result.numel()) return false;
+      const NodePointer node = read(*operand.second, operand.first).node;
+      return node->step && node->step->follows_write;
+    });
+  }
+
+  // Each access to a memory is compared with all of its pending writes.
+  bool has_many_writes(const Tensor& target) {
+    if (writes_.size() < kMaxWrites) return false;
+    const NodePointer memory = executor.storages.find(storage_of(target));
+    return memory && memory->writes.size() >= kMaxWrites;
+  }
+
+  void prepare_target(const Tensor& target, const Step& step) {
+    if (const auto* lazy = LazyTensor::of(target)) {
+      const LazyStorage& lazy_storage = *lazy->lazy_storage();
+      if (step.result.bytes() == int64_t(lazy_storage.storage.nbytes()) && !lazy_storage.is_saved)
+        return;
+      run({to_compute(*lazy)});
+    }
+    if (!storage_of(target).resizable()) {
+      flush_for({}, {&target});  // It may have borrowed memory that has readers.
+    } else if (!can_follow(target, step.stream, /*replaces=*/true)) {
+      run({});
+    }
+  }
+
+  // Whether each pending write either lies apart from a view, or holds all of the view's values.
+  bool can_follow(const Tensor& tensor, c10::Stream stream, bool replaces) {
+    if (!storage_of(tensor).resizable()) return false;  // It may have borrowed what is written.
+    const NodePointer memory = executor.storages.find(storage_of(tensor));
+    if (!memory || memory->writes.empty()) return true;
+    const Layout view = Layout::of(tensor);
+    return std::all_of(memory->writes.begin(), memory->writes.end(), [&](const Node* write) {
+      const Layout& target = write->step->target->layout;
+      if (write->step->stream != stream || write->step->depth >= kMaxDepth) return false;
+      if (target.is_same(view) || !target.may_overlap(view)) return true;
+      return !replaces && target.is_dense() && target.dtype == view.dtype &&
+             target.begin() <= view.begin() && view.end() <= target.end();
+    });
+  }
+
+  void overwrite(const Tensor& target, const NodePointer& node) {
+    if (const auto* lazy = LazyTensor::of(target)) {
+      LazyStorage& lazy_storage = *lazy->lazy_storage();
+      node->lazy_storage = std::exchange(lazy_storage.node->lazy_storage, {});
+      lazy_storage.node = node;
+      return add_weakly(waiting_, lazy->lazy_storage());
+    }
+    const View& view = node->step->target.emplace(View{memory_of(target), Layout::of(target)});
+    const auto* const heard = LazyTensor::of(target, LazyStorage::State::Private);
+    if (heard && heard->has_no_other_alias()) {
+      heard->lazy_storage()->state = LazyStorage::State::Stale;
+      if (Site* const made_at = heard->lazy_storage()->site) made_at->note_gain();
+    } else {
+      has_visible_write_ = true;
+    }
+    node->step->follows_write = true;
+    auto& pending = view.node->writes;
+    const auto is_replaced = [&](Node* write) {
+      return write->step->target->layout.is_same(view.layout);
+    };
+    pending.erase(std::remove_if(pending.begin(), pending.end(), is_replaced), pending.end());
+    pending.push_back(node.get());
+    writes_.push_back(node);
+  }
+
+  // ---- Running
+
+  // Work from outside a graph's capture must not be launched into it, nor the reverse.
+  static bool may_launch_now(LazyStorage& lazy_storage) {
+    const c10::Stream stream = lazy_storage.node->step->stream;
+    return stream.device().is_cuda() && is_being_captured(stream) == is_capturing(stream.device());
+  }
+
+  // Why a lazy tensor can no longer be computed; null if it can.
+  static const char* failure_of(const LazyStorage& lazy_storage) {
+    if (!Step::any_has_failed) return nullptr;
+    for (const NodePointer& node : steps_behind(lazy_storage.node)) {
+      if (node->step->failure) return node->step->failure;
+    }
+    return nullptr;
+  }
+
+  // The lazy tensors that would see a change to a node's memory.
+  static void add_readers(Node& changed, Nodes& found) {
+    Nodes pending{changed.shared_from_this()}, lazy;
+    const Search search;
+    while (!pending.empty()) {
+      const NodePointer node = pending.pop_back_val();
+      for (const auto& weak : node->readers) {
+        const NodePointer reader = weak.lock();
+        if (!reader || !reader->step || !search.meets_first(*reader)) continue;
+        (reader->lazy_storage.expired() ? pending : lazy).push_back(reader);
+      }
+    }
+    for (const NodePointer& node : lazy) {
+      const auto lazy_storage = node->lazy_storage.lock();
+      if (lazy_storage && !failure_of(*lazy_storage)) found.push_back(node);
+    }
+  }
+
+  void add_readers(c10::StorageImpl& storage, Nodes& found) {
+    if (const NodePointer memory = executor.storages.find(storage)) add_readers(*memory, found);
+    for (const NodePointer& lender : executor.storages.lenders_of(storage))
+      add_readers(*lender, found);
+  }
+
+  // A write to memory that no tensor has any longer need not be made. It becomes an ordinary step,
+  // as if the program had not asked for it in place.
+  void forgo_unseen_writes() {
+    Nodes followers;
+    const auto forgo = [&](const NodePointer& write) {
+      Node& memory = *write->step->target->node;
+      if (!is_ours_alone(memory)) return false;
+      memory.is_temporary = true, memory.writes.clear();
+      write->step->target.reset();
+      return followers.push_back(write), true;
+    };
+    writes_.erase(std::remove_if(writes_.begin(), writes_.end(), forgo), writes_.end());
+    const Search search;
+    for (size_t i = 0; i < followers.size(); ++i) {
+      for (const auto& weak : NodePointer(followers[i])->readers) {
+        const NodePointer reader = weak.lock();
+        if (reader && reader->step && search.meets_first(*reader)) followers.push_back(reader);
+      }
+    }
+    sort_by_order(followers);
+    for (const NodePointer& node : followers) {
+      Step& step = *node->step;
+      const auto follows = [](const Operand& x) {
+        return x.node->step && x.node->step->follows_write;
+      };
+      step.follows_write =
+          step.target || std::any_of(step.operands.begin(), step.operands.end(), follows);
+    }
+  }
+
+  // Whether the program has no tensor of that memory.
+  static bool is_ours_alone(const Node& memory) {
+    return memory.is_temporary || (memory.guard && memory.guard->is_sole_owner());
+  }
+
+  // Computes the roots, and makes every pending write.
+  void run(Nodes roots) {
+    if (roots.empty() && writes_.empty()) return;
+    check_may_run();
+    forgo_unseen_writes();
+    const Nodes last = last_writes(), writes = std::exchange(writes_, {});
+    const auto forget_writes = c10::make_scope_exit([&] {
+      for (const NodePointer& write : last) write->step->target->node->writes.clear();
+    });
+    for (const NodePointer& write : writes) add_readers(*write, roots);
+    for (const NodePointer& write : last) {
+      Node& memory = *write->step->target->node;
+      if (memory.writes[0] == write.get()) add_readers(memory, roots);
+      roots.push_back(write);
+    }
+    roots = with_those_worth_storing(roots);
+    by_torch([&] {
+      executor.compute(std::move(roots));
+      executor.kernels.poll();
+    });
+  }
+
+  template <class Predicate>
+  void materialize_where(const Predicate& is_due) {
+    Nodes roots;
+    const auto others_remain = c10::make_scope_exit([&] {
+      // After a failure the rest wait to be asked for, or they would fail the next call too.
+      for (const NodePointer& root : roots) {
+        if (root->step) save(root);
+      }
+      const auto is_over = [](const auto& weak) {
+        const auto lazy_storage = weak.lock();
+        return !lazy_storage || !lazy_storage->is_waiting() || lazy_storage->is_saved ||
+               failure_of(*lazy_storage);
+      };
+      for (auto* list : {&waiting_, &resting_})
+        list->erase(std::remove_if(list->begin(), list->end(), is_over), list->end());
+    });
+    for (auto* list : {&waiting_, &resting_}) {
+      for (const auto& weak : *list) {
+        const auto lazy_storage = weak.lock();
+        if (!lazy_storage || !lazy_storage->is_waiting() || lazy_storage->is_saved) continue;
+        if (!failure_of(*lazy_storage) && is_due(*lazy_storage))
+          roots.push_back(lazy_storage->node);
+      }
+    }
+    run(roots);
+  }
+
+  // ---- Rematerialization: whether to store a result, or to compute it again
+
+  enum class Policy {
+    Store,
+    Defer,            // Stay lazy for now, since the program holds the inputs anyway.
+    RecomputeForNow,  // The same, but only a part of the inputs is read, so recomputing is cheap.
+    Recompute,        // Stay lazy for good: the inputs are no larger than the result.
+  };
+
+  // `stored` are about to be computed. With `is_at_hand`, this node is computed on the way to them.
+  static Policy policy_for(const NodePointer& lazy, const NodeSet& stored, bool is_at_hand) {
+    int64_t read = 0, held = 0, kept_alive = 0;
+    for_each_input(lazy, stored, [&](const Operand& input) {
+      const Node& node = *input.node;
+      const int64_t bytes = node.step ? node.step->result.bytes() : node.storage.nbytes();
+      read += input.layout.bytes(), held += bytes;
+      if (!node.step && is_ours_alone(node)) kept_alive += bytes;
+    });
+    const int64_t own = lazy->step->result.bytes(), allowed = own + own / 8;
+    if (read <= allowed && held <= allowed) return Policy::Recompute;
+    if (kept_alive > allowed) return Policy::Store;
+    if (read <= allowed && held <= 4 * own) return Policy::RecomputeForNow;
+    return is_at_hand ? Policy::Store : Policy::Defer;
+  }
+
+  // Each memory that a node is computed from, once.
+  template <class Body>
+  static void for_each_input(const NodePointer& root, const NodeSet& stored, const Body& body) {
+    const Search search;
+    c10::SmallVector<const Node*, 16> pending{root.get()};
+    while (!pending.empty()) {
+      for (const Operand& operand : pending.pop_back_val()->step->operands) {
+        if (!search.meets_first(*operand.node)) continue;
+        const bool is_input = !operand.node->step || stored.contains(*operand.node);
+        is_input ? body(operand) : pending.push_back(operand.node.get());
+      }
+    }
+  }
+
+  static Nodes with_those_worth_storing(const Nodes& roots) {
+    NodeSet stored;
+    for (const NodePointer& root : roots) stored.add(root);
+    const auto is_awaited = [&](const NodePointer& node) {
+      return node && node->step && !node->lazy_storage.expired() && !stored.contains(*node);
+    };
+    for (const NodePointer& node : steps_behind(roots)) {
+      if (node->step->is_late) LateReads::add(node->step->stream);
+      if (is_awaited(node) && policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store)
+        stored.add(node);
+      // A norm's statistics cost nothing now, and a pass of their own later.
+      for (const auto& weak : node->step->invocation->statistics) {
+        if (const NodePointer statistic = weak.lock(); is_awaited(statistic)) stored.add(statistic);
+      }
+    }
+    return std::move(stored.nodes);
+  }
+
+  // The waiting lazy tensors that cost more memory than they spare.
+  Nodes review() {
+    NodeSet costly;
+    size_t remaining = waiting_.size();
+    const auto stops_waiting = [&](const std::weak_ptr<LazyStorage>& weak) {
+      const auto lazy_storage = weak.lock();
+      const bool is_crowded = remaining-- > kMaxWaiting;
+      if (!lazy_storage || !lazy_storage->is_waiting() || failure_of(*lazy_storage)) return true;
+      const Policy policy = policy_for(lazy_storage->node, costly, is_crowded);
+      if (policy == Policy::Store) costly.add(lazy_storage->node);
+      if (policy != Policy::Store && policy != Policy::Recompute && !is_crowded) return false;
+      return add_weakly(resting_, lazy_storage), true;
+    };
+    waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), stops_waiting), waiting_.end());
+    return std::move(costly.nodes);
+  }
+
+  // Lets a lazy tensor outlive its call. The guards of its inputs stay in place until it is
+  // computed.
+  void save(const NodePointer& node) {
+    const auto lazy_storage = node->lazy_storage.lock();
+    if (!lazy_storage) return;
+    lazy_storage->is_saved = true;
+    add_weakly(saved_, lazy_storage);
+    for (const NodePointer& step : steps_behind(node)) {
+      if (std::exchange(step->step->is_late, true)) continue;
+      step->step->note_gain();
+      for (const Operand& input : step->step->operands) {
+        if (!input.node->step) record_stream(input.node->storage, step->step->stream);
+      }
+    }
+  }
+
+  // Nothing is recomputed from a result of the call. The caller is likely to overwrite that, which
+  // would force the work anyway.
+  bool is_worth_recomputing(const NodePointer& node) const {
+    NodeSet results;
+    for (const NodePointer& step : steps_behind(node)) {
+      const auto lazy_storage = step->lazy_storage.lock();
+      if (step->step->follows_write || (lazy_storage && is_held_by_python(*lazy_storage)))
+        return false;
+      if (lazy_storage && step != node && policy_for(step, results, true) == Policy::Store)
+        results.add(step);
+    }
+    const bool is_ordered = node->step->stream.device().is_cpu() || LateReads::can_be_ordered();
+    bool can = policy_for(node, results, true) != Policy::Store;
+    for_each_input(node, results, [&](const Operand& input) {
+      const auto lazy_storage = input.node->lazy_storage.lock();
+      can &= is_ordered || input.node->step || is_ours_alone(*input.node);
+      can &= input.node->writes.empty() && !(lazy_storage && is_held_by_python(*lazy_storage));
+    });
+    return can;
+  }
+
+  std::vector<std::weak_ptr<LazyStorage>> waiting_, resting_, saved_;
+  Nodes writes_;  // In order, with those that a later one replaces.
+  int64_t recorded_ = 0;
+  bool has_unguarded_access_ = false, has_visible_write_ = false;
+};
+
+}  // namespace add2::fuse

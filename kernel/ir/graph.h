@@ -1,0 +1,245 @@
+// The intermediate representation: a graph of nodes. A node is either memory that exists, or a
+// step that has yet to compute some. A step is pointwise, a concatenation, or a reduction along the
+// last dimension. Views are not nodes: each operand reads a node through a Layout of its own.
+//
+// `(x[:, 4:] * 2).float()`, for a bf16 x of shape [8, 16], becomes three nodes:
+//
+//   n0  memory                                                       x's storage
+//   n1  Pointwise Mul(n0 as [8, 12] with strides [16, 1] + 4, 2.0)   bf16 [8, 12]
+//   n2  Pointwise copy(n1 as [8, 12] with strides [12, 1])           float32 [8, 12]
+//
+// Each step also keeps its ATen call, so that torch can run the step in our place.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <variant>
+
+#include "../memory/guard.h"
+#include "add2/torch/device.h"
+#include "add2/torch/plain.h"
+#include "layout.h"
+#include "sites.h"
+
+namespace add2::fuse {
+
+// For tests without a GPU: the CPU records all that a GPU would, and torch runs every step.
+inline bool cpu_plays_gpu = false;
+
+// For the build, which plans a GPU's kernels on the CPU, and runs none.
+inline bool is_only_planning = false;
+
+using Arguments = c10::ArrayRef<c10::IValue>;  // Of an ATen operator.
+
+struct Node;
+struct LazyStorage;
+using NodePointer = std::shared_ptr<Node>;
+using Nodes = c10::SmallVector<NodePointer, 8>;
+
+struct View {
+  NodePointer node;
+  Layout layout;
+};
+
+struct Operand : View {
+  int argument = -1;  // Its position in the ATen call; -1 if another step of that call made it.
+};
+
+// A number in the dtype that a kernel reads it in.
+struct Number {
+  DType dtype;
+  uint64_t bits = 0;
+
+  Number(const at::Scalar& value, at::ScalarType type) : dtype(*engine_dtype(type)) {
+    visit(dtype, [&](auto tag) {
+      using T = typename decltype(tag)::type;
+      const T exact = value.isFloatingPoint() ? cast<T>(value.toDouble()) : cast<T>(value.toLong());
+      memcpy(&bits, &exact, std::min(sizeof exact, sizeof bits));
+    });
+  }
+};
+
+// A functor's argument: one of the step's operands, or a number.
+struct Input {
+  std::variant<int, Number> source;
+  bool is_uncast = false;  // To the common dtype. See add2/chain.h.
+};
+
+struct Pointwise {
+  const char* functor;  // Null for a copy of the one input.
+  at::ScalarType common, gives;
+  c10::SmallVector<Input, 3> inputs = {};
+  c10::SmallVector<Number, 2> members = {};
+  bool is_costly = false;  // Worth computing once, where the result is broadcast.
+};
+
+// Parts that lie end to end along a dimension.
+struct Concat {
+  struct Part {
+    int64_t length;
+    int operand;    // -1 for zeros.
+    Layout layout;  // With the rank of `whole`.
+  };
+
+  Layout whole;  // The result, perhaps with one more dimension.
+  int64_t dim;
+  std::vector<Part> parts = {};
+};
+
+// Along the last dimension of its first operand. A second has a scale for each row.
+struct Reduction {
+  const char* order;  // See add2/device/orders.h.
+};
+
+// Past this, torch's softmax deals a row out in vectors. See long_rows.h.
+constexpr int64_t kLongestShortSoftmax = 9216;
+
+// The call as torch would have made it.
+struct Invocation {
+  c10::OperatorHandle op;
+  torch::jit::Stack arguments;  // Without its tensors, which would otherwise stay alive.
+  int target = -1;              // The argument that it writes.
+  bool is_rowwise = false;      // It reduces, and has become several steps.
+  bool is_as_in_float =
+      false;  // On 16-bit floats it computes what it would on floats, and then rounds.
+  bool gains_alone = false;  // Even with nothing before or after, our kernel is the faster.
+  std::vector<std::weak_ptr<Node>> statistics = {};  // The results that autograd may save.
+};
+
+inline std::string name_of(const c10::OperatorHandle& op) {
+  const std::string& name = op.operator_name().name;
+  return name.rfind("aten::", 0) ? name : name.substr(6);
+}
+
+struct Step {
+  std::variant<Pointwise, Concat, Reduction> formula;
+  Layout result;  // Dense.
+  c10::Stream stream;
+  std::shared_ptr<const Invocation> invocation = {};
+  c10::SmallVector<Operand, 2> operands = {};
+  std::optional<View> target = {};  // The memory that it overwrites.
+  int output = 0;                   // Which of the operator's results it is; -1 for none.
+  Tensor row_sums = {};  // The sums of the result's rows, if those are known without adding.
+  int depth = 1;
+  bool follows_write = false;     // It is a write, or reads one that has not been made.
+  bool is_late = false;           // It has outlived its call, for a tensor that autograd saves.
+  const char* failure = nullptr;  // Why it can no longer be computed.
+  const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
+  int line = -1;                  // The user's line, for `explain`.
+
+  Site* site = current_site;
+
+  void note_gain() const { site ? site->note_gain() : void(); }
+
+  static inline bool any_has_failed = false;
+
+  void fail(const char* why) { failure = why, any_has_failed = true; }
+
+  // A step inside an ATen operator. torch cannot compute one by itself, so it is never stored.
+  bool is_hidden() const { return output < 0; }
+
+  // The view that this step copies or casts, if that is all that it does.
+  const View* copied() const {
+    const auto* const pointwise = std::get_if<Pointwise>(&formula);
+    const bool copies = pointwise && !pointwise->functor && operands.size() == 1 && !follows_write;
+    return copies ? &operands[0] : nullptr;
+  }
+
+  // An argument of its operator that has yet to be computed, if there is one.
+  Node* pending_argument() const;
+
+  int64_t eager_bytes() const {
+    int64_t all = is_hidden() ? 0 : result.bytes();
+    for (const Operand& operand : operands)
+      all += output == 0 && operand.argument >= 0 ? operand.layout.bytes() : 0;
+    return all;
+  }
+};
+
+struct Node : std::enable_shared_from_this<Node> {
+  static inline std::atomic<int64_t> alive{0};
+
+  Node() { alive.fetch_add(1, std::memory_order_relaxed); }
+  ~Node() { alive.fetch_sub(1, std::memory_order_relaxed); }
+
+  int64_t order = 0;  // Nodes are numbered as they are recorded.
+  std::unique_ptr<Step> step;
+  c10::Storage storage;             // Set once the node has no step.
+  std::optional<WriteGuard> guard;  // Of the program's storage. `storage` is then the guard's.
+  bool is_temporary = false;        // No tensor has that storage.
+  std::weak_ptr<LazyStorage> lazy_storage;  // What the program's tensors of this node share.
+  c10::SmallVector<std::weak_ptr<Node>, 2> readers;
+  std::vector<Node*> writes;  // The pending writes to this memory. No two overlap.
+
+  // See Search and NodeSet.
+  uint64_t visit = 0, set = 0;
+  int mark = 0;
+};
+
+inline Node* Step::pending_argument() const {
+  for (const Operand& operand : operands) {
+    if (operand.argument >= 0 && operand.node->step) return operand.node.get();
+  }
+  return nullptr;
+}
+
+// Drops the expired entries whenever the list is full, so that adding stays cheap.
+template <class List, class T>
+void add_weakly(List& list, const std::shared_ptr<T>& added) {
+  if (list.size() == list.capacity()) {
+    list.erase(std::remove_if(list.begin(), list.end(), [](auto& x) { return x.expired(); }),
+               list.end());
+    list.reserve(2 * list.size());
+  }
+  list.emplace_back(added);
+}
+
+inline void sort_by_order(Nodes& nodes) {
+  std::sort(nodes.begin(), nodes.end(), [](auto& a, auto& b) { return a->order < b->order; });
+  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+}
+
+// Tells the nodes that one search has met from the rest. Searches must not nest.
+class Search {
+ public:
+  bool has_met(const Node& node) const { return node.visit == number_; }
+  bool meets_first(Node& node) const { return std::exchange(node.visit, number_) != number_; }
+
+ private:
+  static inline uint64_t made_ = 0;
+  uint64_t number_ = ++made_;
+};
+
+// A list of distinct nodes that is searched in constant time. A new set makes the last one invalid.
+class NodeSet {
+ public:
+  bool contains(const Node& node) const { return node.set == number_; }
+
+  void add(const NodePointer& node) {
+    if (std::exchange(node->set, number_) != number_) nodes.push_back(node);
+  }
+
+  Nodes nodes;
+
+ private:
+  static inline uint64_t made_ = 0;
+  uint64_t number_ = ++made_;
+};
+
+// The steps that computing `roots` takes, in the order of their recording.
+inline Nodes steps_behind(c10::ArrayRef<NodePointer> roots) {
+  Nodes found;
+  const Search search;
+  const auto add = [&](const NodePointer& node) {
+    if (node->step && search.meets_first(*node)) found.push_back(node);
+  };
+  for (const NodePointer& root : roots) add(root);
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (const Operand& operand : found[i]->step->operands) add(operand.node);
+  }
+  sort_by_order(found);
+  return found;
+}
+
+}  // namespace add2::fuse
