@@ -1,5 +1,6 @@
 """`fuse`, for functions and for modules."""
 
+import copy
 import functools
 import importlib
 import types
@@ -111,14 +112,15 @@ class FusedObject(Fused[Parameters, Result]):
         found = getattr(self._function, name)
         if not isinstance(found, types.MethodType):
             return found
+        return functools.update_wrapper(functools.partial(self._call_method, found), found)
 
-        @functools.wraps(found)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            """`pipeline.to(...)` returns the pipeline, which is to stay fused."""
-            result = found(*args, **kwargs)
-            return self if result is self._function else result
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`pipeline.to(...)` returns the pipeline, which is to stay fused."""
+        result = method(*args, **kwargs)
+        return self if result is self._function else result
 
-        return method
+    def __copy__(self) -> "FusedObject[Parameters, Result]":
+        return type(self)(copy.copy(self._function))
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._function, name, value)

@@ -2,7 +2,7 @@
 
 The module itself only gains a flag, which is plain data. So it holds no reference cycle, it can be
 copied, scripted and patched as ever, and its pickle opens without add2. The behaviour comes from
-descriptors, which the first `fuse(module)` puts on `nn.Module`.
+descriptors, one on `nn.Module` for the calls, and three on the module's class for its attributes.
 """
 
 import functools
@@ -74,21 +74,20 @@ _ATTRIBUTES: dict[str, Callable[[nn.Module], Any]] = {
 }
 
 
-def _has_attribute(module: nn.Module | None, name: str) -> bool:
-    """A submodule, a parameter or a buffer may have the same name, and then wins."""
-    if module is None or not vars(module).get(_FLAG):
-        return False
-    return all(name not in x for x in (module._modules, module._parameters, module._buffers))
-
-
 class _Attribute:
-    """An attribute that only the modules that were given to `fuse` have."""
+    """On the class of a module that was given to `fuse`. Its other instances lack the attribute."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, module: Any, owner: type) -> Any:
-        if not _has_attribute(module, self._name):
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        if module is None:
+            raise AttributeError(self._name)
+        # A submodule, a parameter or a buffer may have the same name, and then wins.
+        for members in (module._modules, module._parameters, module._buffers):
+            if self._name in members:
+                return members[self._name]
+        if not module.__dict__.get(_FLAG):
             raise AttributeError(self._name)
         return _ATTRIBUTES[self._name](module)
 
@@ -100,8 +99,6 @@ def _install() -> None:
         strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
         set_code_exec_strategy(function.__code__, strategy)
     nn.Module._compiled_call_impl = _FusedCall()  # type: ignore[assignment]
-    for name in _ATTRIBUTES:
-        setattr(nn.Module, name, _Attribute(name))
     every_name = nn.Module.__dir__
 
     def names(module: nn.Module) -> list[str]:
@@ -115,6 +112,9 @@ def fuse_module(module: nn.Module) -> None:
     for submodule in module.modules():
         vars(submodule).setdefault(_FLAG, False)
     vars(module)[_FLAG] = True
+    # A bare nn.Module gets no attributes, since every other class would inherit them.
+    for name in _ATTRIBUTES.keys() - dir(type(module)) if type(module) is not nn.Module else ():
+        setattr(type(module), name, _Attribute(name))
 
 
 def fuse_every_module() -> None:

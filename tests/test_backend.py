@@ -198,3 +198,63 @@ def test_an_optimizer_takes_eagers_steps_and_other_back_ends_still_compile_it(fo
     other = EagerAndRecordGraphs()
     run(other)
     assert any("sqrt" in graph.code for graph in other.graphs)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_with_the_same_dropout(reentrant, fullgraph, device):
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x.sin()).sin(), x * 2, use_reentrant=reentrant)
+
+    def outcome(f):
+        torch.manual_seed(0)
+        x, saved = torch.ones(99, device=device, requires_grad=True), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            result = f(x)
+        result.sum().backward()
+        return result, x.grad, torch.rand(3, device=device), torch.tensor(len(saved))
+
+    compiled = torch.compile(function, backend="add2", fullgraph=fullgraph)
+    assert_all_same(outcome(compiled), outcome(function))
+
+
+def test_the_second_derivative_of_a_custom_function_is_eagers_or_an_error():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2 * ctx.saved_tensors[0]
+
+    def penalty_gradient(fullgraph):
+        torch._dynamo.reset()
+        x = torch.tensor(3.0, requires_grad=True)
+        f = torch.compile(lambda x: Square.apply(x), backend="add2", fullgraph=fullgraph)
+        assert torch.autograd.grad(f(x), x)[0] == 6
+        (first,) = torch.autograd.grad(f(x), x, create_graph=True)
+        return torch.autograd.grad(first * first + x, x)[0]
+
+    assert penalty_gradient(fullgraph=False) == 25
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        penalty_gradient(fullgraph=True)
+
+
+def test_an_error_leaves_the_contexts_that_the_graph_entered():
+    @torch.compile(backend="add2")
+    def function(x, index):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return x.index_select(0, index) * 2
+
+    with pytest.raises(IndexError):
+        function(torch.ones(3), torch.tensor([9]))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_an_averaged_model_is_compiled():
+    model = torch.optim.swa_utils.AveragedModel(nn.Linear(32, 2))
+    assert_all_same(
+        torch.compile(model, backend="add2", fullgraph=True)(x := torch.ones(2, 32)), model(x)
+    )

@@ -130,6 +130,27 @@ def test_other_modules_are_untouched():
     assert type(named.explain) is nn.ReLU
 
 
+def test_a_mixins_method_and_a_compiled_submodule_keep_their_names():
+    class Mixin:
+        def explain(self):
+            return "its own"
+
+    class Explained(Layer, Mixin):
+        pass
+
+    class Holder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.explain = nn.ReLU()
+
+        def forward(self, x):
+            return self.explain(x)
+
+    assert add2.fuse(Explained()).explain() == Explained().explain() == "its own"
+    for model in (add2.fuse(Holder()), Holder()):
+        assert torch.compile(model, backend="eager", fullgraph=True)(-torch.ones(1)) == 0
+
+
 def test_every_way_into_the_model_is_fused():
     class Coder(nn.Module):
         def __init__(self):
@@ -164,6 +185,8 @@ def test_a_callable_object_keeps_its_attributes():
     fused.scale = 3
     assert fused(torch.ones(2)).tolist() == [4, 4] and fused.dtype == torch.half
     assert planned(lambda: fused(torch.ones(2)))
+    copy.copy(fused).scale = 4
+    assert fused.scale == 3
 
 
 def test_compiling_other_modules_is_unchanged():

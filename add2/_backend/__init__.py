@@ -11,7 +11,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .._fused import FusedModel
-from . import rewrites
+from . import autograd_features, rewrites
+from .flags import Contexts
 from .replayed import Replayed
 
 _MODES = (None, "default", "reduce-overhead")
@@ -29,9 +30,26 @@ def compile_graph(
     if options:
         raise ValueError(f"add2: the back end has no options, but was given {', '.join(options)}")
     rewrites.restore_constructors(graph)
-    fused = FusedModel(graph)
+    autograd_features.restore(graph)
+
+    @FusedModel
+    def fused(*args: Any) -> Any:
+        contexts = Contexts()
+        try:
+            return graph.forward(*args)
+        except BaseException:
+            contexts.restore()  # A traced `with` block is two plain calls, which an error parts.
+            raise
+
     return Replayed(graph, example_inputs, fused) if mode == "reduce-overhead" else fused
 
 
+def _is_ours(wrapper: Any) -> bool:
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    return getattr(wrapper, "compiler_fn", wrapper) is compile_graph
+
+
 # torch.compile loads its back end before it traces anything, so the first trace is covered too.
-rewrites.prevent_for(compile_graph)
+rewrites.prevent_for(_is_ours)
+autograd_features.leave_untraced_for(_is_ours)

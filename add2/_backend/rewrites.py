@@ -31,17 +31,13 @@ _FUNCTIONS: dict[Callable[..., Any], tuple[int | None, str]] = {
 _Test = Callable[[Any], bool]
 
 
-def prevent_for(backend: Callable[..., Any]) -> None:
-    def leads_to_backend(wrapper: Any) -> bool:
-        while hasattr(wrapper, "_torchdynamo_orig_backend"):
-            wrapper = wrapper._torchdynamo_orig_backend
-        return getattr(wrapper, "compiler_fn", wrapper) is backend
-
+def prevent_for(is_ours: _Test) -> None:
+    """`is_ours` is given Dynamo's wrapper of the back end that a trace is for."""
     for name in _METHODS:
-        _keep_method(name, leads_to_backend)
+        _keep_method(name, is_ours)
     for function in _FUNCTIONS:
-        _keep_function(function, leads_to_backend)
-    _skip_optimizers(leads_to_backend)
+        _keep_function(function, is_ours)
+    _skip_optimizers(is_ours)
 
 
 def restore_constructors(graph: GraphModule) -> None:
@@ -134,7 +130,10 @@ def _skip_optimizers(is_ours: _Test) -> None:
 
     @functools.wraps(original)
     def convert(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if str(frame.f_globals.get("__name__")).startswith("torch.optim.") and is_ours(self):
+        module = str(frame.f_globals.get("__name__"))
+        # swa_utils has the wrapper around an averaged model, whose calls are to be compiled.
+        is_optimizer = module.startswith("torch.optim.") and module != "torch.optim.swa_utils"
+        if is_optimizer and is_ours(self):
             return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
         return original(self, frame, *args, **kwargs)
 
