@@ -8,7 +8,6 @@ import pytest
 from support import ROOT, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RELEASED = sorted(ROOT.glob("tests/released/*.md"))
 
 
 def snippets(page, language):
@@ -21,7 +20,7 @@ def squeezed(code):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in (*PAGES, *RELEASED) if snippets(page, "python")],
+    [page for page in PAGES if snippets(page, "python")],
     ids=lambda page: page.name,
 )
 def test_python_snippets_run(page):

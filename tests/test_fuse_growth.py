@@ -82,6 +82,17 @@ def test_a_loop_lets_go_of_the_noise_that_it_adds(device):
     assert max(x.inputs for x in ran.kernels) <= 3
 
 
+def test_the_gradients_of_many_slices_are_not_all_kept_at_once(device):
+    def program(fuse):
+        (w,) = vectors(device, 1, True, (64, 1 << 12))
+        return torch.autograd.grad(fuse(lambda: sum((w[i] * 2).sum() for i in range(64)))(), w)
+
+    with recording_everything():
+        as_eager(program)
+        left = add2._C.fuse_log(lambda: program(add2.fuse), int).left
+    assert [x.name for x in left].count("select_backward") <= 2
+
+
 def test_a_models_backward_pass_waits_for_no_compiler_on_the_cpu(monkeypatch):
     monkeypatch.setattr(_runtime, "start", lambda *_: pytest.fail("compiled"))
     with recording_everything(inexact=False):

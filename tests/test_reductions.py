@@ -269,7 +269,14 @@ def test_group_norm(shape, dtype):
     x, w, b = (torch.randn(x, device="cuda").to(dtype) for x in (shape, shape[1], shape[1]))
     x[0, 0, 0, 0], x[0, 4:8], x[0, 9] = torch.inf, 0, 1e-30
     inputs = [x.requires_grad_(), w, b]
-    assert "addcmul" in assert_as_eager(lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), inputs)
+
+    def function(x, w, b):
+        return F.silu(F.group_norm(x, 32, w, b))
+
+    has_many_short_groups = shape[0] > 8
+    assert ("addcmul" in assert_as_eager(function, inputs)) != has_many_short_groups
+    with taking("cuda"):
+        assert "addcmul" in assert_as_eager(function, inputs)
 
 
 @pytest.mark.cuda

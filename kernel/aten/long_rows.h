@@ -25,6 +25,10 @@ class LongRows : public Decomposition {
     const int64_t length = x.size(1) / groups * area;
     if (length < 512 || length >= INT32_MAX / 2 || x.numel() <= cuda::tuning::kCompiledAbove)
       return false;
+    // The statistics gain from prefetching in long groups, and from spreading few groups over the
+    // GPU. With many short ones they take up to 1.5 times torch's time on an H100.
+    constexpr int64_t kLongGroup = 16384, kFewGroups = 256;
+    if (minds_speed() && length < kLongGroup && x.size(0) * groups > kFewGroups) return false;
     // From 2.16 on, torch's threads take vectors where they can.
     const int packed = cuda::kPackBytes / x.element_size();
     const int vector =

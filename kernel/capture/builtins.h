@@ -78,7 +78,7 @@ class Builtins {
     const bool is_needed = effect == Effect::RunsBackward ? FusedNodes::exist || is_watching()
                            : effect == Effect::Exports || effect == Effect::SetsStream
                                ? true
-                               : !Tape::is_idle() && (effect == Effect::UsesGraph || is_watching());
+                               : (!Tape::is_idle() && effect == Effect::UsesGraph) || is_watching();
     if (!is_needed) return run();
     HANDLE_TH_ERRORS
     if (effect == Effect::RunsBackward) return run_backward(static_cast<PyObject*>(a), run);

@@ -424,6 +424,16 @@ inline void finish(Plan& plan, bool is_rowwise) {
   for (int d = 0; d < plan.rank; ++d) plan.numel *= plan.dim[d].size;
 }
 
+// Among the steps of a domain's first result that `counts` accepts; null if there are none.
+template <class Predicate>
+Node* middle_step(const Domain& domain, const Predicate& counts) {
+  Nodes steps = steps_behind(domain.stores[0].of.node->shared_from_this());
+  steps.erase(
+      std::remove_if(steps.begin(), steps.end(), [&](auto& x) { return !counts(*x->step); }),
+      steps.end());
+  return steps.empty() ? nullptr : steps[(steps.size() - 1) / 2].get();
+}
+
 // The kernels of some results, or else a node that must be computed before them.
 struct FusionGroups {
   std::vector<FusionGroup> all;
@@ -460,14 +470,14 @@ struct FusionGroups {
         pending.push_back({domain.sizes, {domain.stores.begin(), middle}});
         pending.push_back({domain.sizes, {middle, domain.stores.end()}});
       } else if (!obstacle) {
-        Nodes steps = steps_behind(domain.stores[0].of.node->shared_from_this());
-        steps.erase(std::remove_if(steps.begin(), steps.end(),
-                                   [](auto& x) { return x->step->is_hidden(); }),
-                    steps.end());
-        needed = steps[(steps.size() - 1) / 2].get();
-      } else if (obstacle->cure == Obstacle::Cure::Store ||
-                 all.size() + pending.size() > kMaxKernels) {
+        needed = middle_step(domain, [](const Step& x) { return !x.is_hidden(); });
+      } else if (obstacle->cure == Obstacle::Cure::Store) {
         needed = obstacle->node;
+      } else if (all.size() + pending.size() > kMaxKernels) {
+        // Storing each `cat` that a long sum has would keep them all alive at once.
+        const auto is_inner = [](const Step& x) { return !x.is_hidden() && x.pending_argument(); };
+        Node* const middle = middle_step(domain, is_inner);
+        needed = middle && middle != domain.stores[0].of.node ? middle : obstacle->node;
       } else if (obstacle->cure == Obstacle::Cure::Widen) {
         add(domain.widened(obstacle->size));
       } else if (obstacle->cure == Obstacle::Cure::Unflatten) {
