@@ -75,11 +75,7 @@ class Builtins {
   static PyObject* call(const Watched& watched, PyObject* self, void* a, void* b, void* c) {
     const auto run = [&] { return watched.original(self, a, b, c); };
     const Effect effect = watched.effect;
-    const bool is_needed = effect == Effect::RunsBackward ? FusedNodes::exist || is_watching()
-                           : effect == Effect::Exports || effect == Effect::SetsStream
-                               ? true
-                               : (!Tape::is_idle() && effect == Effect::UsesGraph) || is_watching();
-    if (!is_needed) return run();
+    if (!matters(effect)) return run();
     HANDLE_TH_ERRORS
     if (effect == Effect::RunsBackward) return run_backward(static_cast<PyObject*>(a), run);
     prepare(effect, self, static_cast<PyObject*>(a), static_cast<PyObject*>(b));
@@ -89,6 +85,16 @@ class Builtins {
       after_setting_stream();
     return result.release().ptr();
     END_HANDLE_TH_ERRORS
+  }
+
+  static bool matters(Effect effect) {
+    switch (effect) {
+      case Effect::Exports:
+      case Effect::SetsStream: return true;
+      case Effect::UsesGraph: return is_watching() || !Tape::is_idle();
+      case Effect::RunsBackward: return is_watching() || FusedNodes::exist;
+      default: return is_watching();
+    }
   }
 
   static void after_setting_stream() {
