@@ -11,8 +11,6 @@ from results import Results, Row
 from support import ROOT, run
 from workloads import JOBS, Job, Workload
 
-pytestmark = pytest.mark.slow
-
 
 def measure(name):
     trial = jobs.Trial(name, "cpu", ["torch", "add2", "enable"], rounds=1)
