@@ -1,4 +1,4 @@
-"""The Python half of add2.fuse. The recorder and the planner are in kernel/fuse/.
+"""The Python half of add2.fuse. docs/architecture.md leads through the C++ half.
 
 Importing this package puts the recorder in torch's dispatcher, where it stays, idle between calls.
 """
