@@ -156,22 +156,28 @@ def __getattr__(name: str) -> Any:
 
 
 @overload
-def fuse(function: Model) -> Model: ...  # type: ignore[overload-overlap]
+def fuse(function: Model, *, replay: bool = False) -> Model: ...  # type: ignore[overload-overlap]
 @overload
 def fuse(function: AnyOptimizer) -> AnyOptimizer: ...
 @overload
 def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
-def fuse(function: Any) -> Any:
+def fuse(function: Any, *, replay: bool = False) -> Any:
     """Runs the pointwise operators of a function or a module in few kernels, and their gradients.
 
     A call returns what it would in eager mode. A module is returned itself, and from then on every
     outermost call of it, or of one of its submodules, is fused. An optimizer is returned itself
     too, with its `step` fused.
+
+    With `replay`, a module's repeated calls are also replayed as CUDA graphs, forward and backward.
     """
+    if not isinstance(replay, bool):
+        raise TypeError(f"add2.fuse: `replay` must be True or False, not {replay!r}")
+    if replay and not isinstance(function, nn.Module):
+        raise TypeError(f"add2.fuse: `replay` needs a module, not {type(function).__name__}")
     if isinstance(function, nn.Module):
         from ._fused_modules import fuse_module  # It builds on the classes above.
 
-        fuse_module(function)
+        fuse_module(function, replay)
         return function
     if isinstance(function, Optimizer):
         from ._fused_optimizers import fuse_optimizer

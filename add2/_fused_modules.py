@@ -6,11 +6,13 @@ descriptors, one on `nn.Module` for the calls, and three on the module's class f
 """
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
 from ._extension import C
@@ -18,6 +20,9 @@ from ._fused import FusedModel, engine, never_compile
 
 # In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
 _FLAG = "_add2_fused"
+_REPLAY_FLAG = (
+    "_add2_replays"  # In the __dict__ of a module that may replay, and of its submodules.
+)
 
 
 class _Thread(threading.local):
@@ -33,10 +38,18 @@ class _FusedCall:
     Unless it is None, calling the module calls it in place of `_call_impl`.
     """
 
-    covers_every_module = False
+    covers_every_module = replays_every_module = False
+    regions: Any = None  # add2._regions.region, once replay has been asked for.
 
     def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
-        if is_dynamo_compiling() or C.fuse_is_recording() or module is None:
+        if is_dynamo_compiling() or module is None:
+            return None
+        # Inside torch.compile, Dynamo would trace the frames that decide about a replay.
+        if self.regions and not _thread.is_unfused and get_eval_frame_callback() is None:
+            is_flagged = self.replays_every_module or _REPLAY_FLAG in module.__dict__
+            if call := self.regions.call_of(module, is_flagged):
+                return call if C.fuse_is_recording() else functools.partial(_call_fused, call)
+        if C.fuse_is_recording():
             return None
         if (_FLAG not in module.__dict__ and not self.covers_every_module) or _thread.is_unfused:
             return None
@@ -104,16 +117,26 @@ def _install() -> None:
     nn.Module.__dir__ = names  # type: ignore[method-assign]
 
 
-def fuse_module(module: nn.Module) -> None:
+def _install_replay() -> None:
+    _FusedCall.regions = importlib.import_module("._regions.region", __package__)
+
+
+def fuse_module(module: nn.Module, replay: bool = False) -> None:
     _install()
+    if replay:
+        _install_replay()
     for submodule in module.modules():
         vars(submodule).setdefault(_FLAG, False)
+        if replay:
+            vars(submodule)[_REPLAY_FLAG] = True
     vars(module)[_FLAG] = True
     # A bare nn.Module gets no attributes, since every other class would inherit them.
     for name in _ATTRIBUTES.keys() - dir(type(module)) if type(module) is not nn.Module else ():
         setattr(type(module), name, _Attribute(name))
 
 
-def fuse_every_module() -> None:
+def fuse_every_module(replay: bool = False) -> None:
     _install()
-    _FusedCall.covers_every_module = True
+    if replay:
+        _install_replay()
+    _FusedCall.covers_every_module, _FusedCall.replays_every_module = True, replay

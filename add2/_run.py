@@ -24,11 +24,11 @@ def _report(process: int) -> None:
         sys.stderr.write(f"{rank}{stats()}\n")  # One write, so that ranks do not mix their lines.
 
 
-def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
+def switch_on(exclude: list[str], verify: bool, fuse: bool, replay: bool) -> None:
     for device in ("cuda", "cpu"):
         enable(device, exclude=exclude, verify=verify)
-    if fuse:
-        fuse_every_module()
+    if fuse or replay:
+        fuse_every_module(replay)
         fuse_every_optimizer()
     atexit.register(_report, os.getpid())
 
@@ -36,10 +36,14 @@ def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
 def run(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "python -m add2 run",
-        usage="%(prog)s [--fuse] [--verify] [--exclude NAMES] (script.py | -m module) [ARGS ...]",
+        usage="%(prog)s [--fuse | --replay] [--verify] [--exclude NAMES] "
+        "(script.py | -m module) [ARGS ...]",
         description="Runs a program with add2 enabled on every device, and prints add2.stats().",
     )
     parser.add_argument("--fuse", action="store_true", help="fuse every model and optimizer")
+    parser.add_argument(
+        "--replay", action="store_true", help="as --fuse, and replay repeated calls as CUDA graphs"
+    )
     parser.add_argument("--verify", action="store_true", help="check every call against torch")
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAMES",
@@ -60,7 +64,12 @@ def run(words: list[str]) -> None:
 
     package = Path(__file__).resolve().parent
     request: dict[str, Any] = {
-        "options": {"exclude": excluded, "verify": options.verify, "fuse": options.fuse},
+        "options": {
+            "exclude": excluded,
+            "verify": options.verify,
+            "fuse": options.fuse,
+            "replay": options.replay,
+        },
         "package": str(package),
         "path": os.environ.get("PYTHONPATH"),
     }

@@ -1,5 +1,7 @@
 """Complete jobs as users run them: in eager mode, under enable(), and under fuse as well.
 
+With --replay, fuse(model, replay=True) takes the place of those two.
+
 On the CPU the jobs are tiny, which tests this script and says nothing about speed.
 """
 
@@ -19,14 +21,18 @@ import torch
 from torch import Tensor, nn
 
 import add2
+from add2._replay import counters
 from models import switched
 from processes import Stage, in_stages
 from results import Goal, Results, Row, argument_parser
 from timing import count_synchronizations, kernel_time, race, synchronize
-from workloads import JOBS, Fuse, Job, MakeOptimizer, stock_optimizer
+from workloads import JOBS, TRAINING_STEPS, Fuse, Job, MakeOptimizer, stock_optimizer
 
 FIRST_STEPS = 3
+REPLAY_FIRST_STEPS = 6  # Replay captures in the fifth step,
+REPLAY_SETTLED_STEPS = 12  # or a few steps later where it falls back on smaller regions.
 GOAL = Goal(0.98, "torch", also="enable")
+REPLAY_GOAL = Goal(0.98, "torch")
 
 LEGEND = f"""\
 torch is eager mode, enable is add2.enable() alone, and add2 is enable() with the model and the
@@ -42,21 +48,36 @@ first s: the first {FIRST_STEPS} steps with empty caches, while other jobs warm 
 bits: the weights and outputs after all those steps, against eager's from the same seeds. Where
   eager does not repeat itself, {FIRST_STEPS} steps with deterministic algorithms are compared."""
 
+REPLAY_LEGEND = f"""\
+replay is enable() with fuse(model, replay=True) and the optimizer fused, and reduce-overhead is
+  Inductor in that mode with torch's fused optimizer. Here the first steps are {REPLAY_FIRST_STEPS},
+  and replay takes them alone, since it decides by the clock what to capture.
+reserved MB: the most memory that the allocator held during the first steps.
+wall/GPU: wall time over GPU time. replayed %: of the calls of regions in the timed steps."""
 
-def compile_in_place(model: Any) -> Any:
+
+def compile_in_place(model: Any, mode: str | None = None) -> Any:
     """torch.compile(model) would leave `generate` and `decode` in eager mode, without a word."""
     if not isinstance(model, nn.Module):
-        return torch.compile(model)
+        return torch.compile(model, mode=mode)
     inner: Any = model
     if hasattr(inner, "get_base_model"):  # peft's `generate` skips its own `forward`.
         inner = inner.get_base_model()
     method = "decode" if hasattr(inner, "decode") else "forward"
-    setattr(inner, method, torch.compile(getattr(inner, method)))
+    setattr(inner, method, torch.compile(getattr(inner, method), mode=mode))
     return model
 
 
 def fused_by_add2(kind: MakeOptimizer, *args: Any, **options: Any) -> torch.optim.Optimizer:
     return add2.fuse(kind(*args, **options))
+
+
+def fused_by_torch(kind: MakeOptimizer, *args: Any, **options: Any) -> torch.optim.Optimizer:
+    return kind(*args, **options, fused=True)
+
+
+def fuse_with_replay(model: Any) -> Any:
+    return add2.fuse(model, replay=True) if isinstance(model, nn.Module) else add2.fuse(model)
 
 
 @dataclass(frozen=True)
@@ -74,6 +95,10 @@ CONTENDERS = {
     "add2": Contender(add2.fuse, fused_by_add2, enables=True),
     "enable": Contender(enables=True, starts_cold=False),
     "compile": Contender(compile_in_place, exact=False),
+    "replay": Contender(fuse_with_replay, fused_by_add2, enables=True),
+    "reduce-overhead": Contender(
+        partial(compile_in_place, mode="reduce-overhead"), fused_by_torch, exact=False
+    ),
 }
 
 
@@ -84,7 +109,7 @@ class Copy:
         self.contender, self.device = contender, device
         self.outputs: list[Tensor] = []
         self.host_times: list[float] = []
-        self.held_bytes = self.peak_bytes = 0
+        self.held_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
         with self._counting_memory():
             self.workload = job.create(device, contender.fuse, contender.optimizer)
 
@@ -99,6 +124,7 @@ class Copy:
         yield
         self.held_bytes = torch.cuda.memory_allocated() - others
         self.peak_bytes = torch.cuda.max_memory_allocated() - others
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, torch.cuda.max_memory_reserved())
 
     def step(self) -> float:
         """Takes a step, and returns its wall time in microseconds."""
@@ -141,12 +167,21 @@ def deterministic_algorithms() -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
+def replayed_percent() -> int:
+    replayed = sum(x.replayed for x in counters.counts())
+    others = sum(x.not_replayed.total() for x in counters.counts())
+    return round(100 * replayed / max(replayed + others, 1))
+
+
 class Trial:
     """The measurement of one job. Its public methods are the `STAGES`, which fill in its row."""
 
     def __init__(self, name: str, device: str, contenders: Sequence[str], rounds: int) -> None:
         self.name, self.device, self.rounds = name, device, rounds
         self.contenders = list(contenders)
+        self.replays = "replay" in contenders
+        self.first_steps = REPLAY_FIRST_STEPS if self.replays else FIRST_STEPS
+        self.reserved_megabytes: dict[str, float] = {}
         self.copies: dict[str, Copy] = {}
         self.first_seconds: dict[str, float] = {}
         self.syncs: dict[str, float] = {}
@@ -175,7 +210,8 @@ class Trial:
 
     def warm_up(self) -> None:
         """Kernels are compiled on one spare copy at a time, so that more jobs fit on the GPU."""
-        for name in self.contenders.copy():
+        early = [name for name in self.contenders if name != "replay"]
+        for name in early.copy():
             try:
                 self._take_first_steps(name)
             except Exception:
@@ -185,33 +221,51 @@ class Trial:
                 print(self.name, traceback.format_exc(limit=-2), file=sys.stderr)
                 self.notes.append(f"{name} failed")
                 self.contenders.remove(name)
+                early.remove(name)
             self._release_memory()
-        self.copies = {name: self.copies.get(name) or self._copy(name) for name in self.contenders}
+        self.copies = {name: self.copies.get(name) or self._copy(name) for name in early}
         self._release_memory()
 
     def _take_first_steps(self, name: str) -> None:
+        reserved = torch.cuda.memory_reserved()
         copy = self._copy(name)
-        microseconds = sum(copy.step() for _ in range(FIRST_STEPS))
+        microseconds = sum(copy.step() for _ in range(self.first_steps))
+        self.reserved_megabytes[name] = round((copy.peak_reserved_bytes - reserved) / 2**20)
         if copy.contender.starts_cold:
             self.first_seconds[name] = microseconds / 1e6
         if name == "torch" and self.device == "cuda":
             self.syncs[name] = count_synchronizations(copy.workload.step)
-        if not copy.contender.exact:
+        if name == "replay":
+            self.copies[name] = copy
+        elif not copy.contender.exact:
             # Dynamo might compile a new copy all over again, and this one need not keep in step.
             self.copies[name] = copy
 
+    def _settle_replay(self) -> None:
+        self._take_first_steps("replay")
+        for name in ("replay", "torch"):
+            while len(self.copies[name].host_times) < REPLAY_SETTLED_STEPS:
+                self.copies[name].step()
+        counters.reset()
+
     def time_steps(self) -> Row:
+        if self.replays:
+            self._settle_replay()
         for copy in self.copies.values():
             copy.step()  # The optimizer makes its state, and the allocator fills its cache.
         times = race({name: copy.step for name, copy in self.copies.items()}, self.rounds)
-        in_order = {"add2": times["add2"], "torch": times["torch"]} | times
-        self.row = Row(JOBS[self.name].group, self.name, in_order, goal=GOAL, note="bits unchecked")
-        others = [name for name in times if name not in ("add2", "torch")]
+        ours, goal = ("replay", REPLAY_GOAL) if self.replays else ("add2", GOAL)
+        in_order = {ours: times[ours], "torch": times["torch"]} | times
+        self.row = Row(JOBS[self.name].group, self.name, in_order, goal=goal, note="bits unchecked")
+        others = [name for name in times if name not in (ours, "torch")]
         self.row.figures["speed-up"] = {name: times["torch"] / times[name] for name in others}
         self._record("host ms", lambda x: statistics.median(x.host_times[-self.rounds :]) / 1e3)
         if self.device == "cuda":
             self.row.figures["syncs"] = self.syncs
             self._record("peak MB", lambda copy: round(copy.peak_bytes / 2**20))
+        if self.replays and self.device == "cuda":
+            self.row.figures["reserved MB"] = self.reserved_megabytes
+            self.row.figures["replayed %"] = {"replay": replayed_percent()}
         self.row.figures["first s"] = self.first_seconds
         self._release_memory()
         return self.row
@@ -228,6 +282,9 @@ class Trial:
     def profile(self) -> Row:
         if self.device == "cuda":
             self._record("GPU ms", lambda copy: kernel_time(copy.step) / 1e3)
+            if self.replays:
+                gpu, wall = self.row.figures["GPU ms"], self.row.microseconds
+                self.row.figures["wall/GPU"] = {name: wall[name] / 1e3 / gpu[name] for name in gpu}
             self._release_memory()
         return self.row
 
@@ -250,15 +307,17 @@ class Trial:
 
         with deterministic_algorithms():
             try:
-                expected = self._rerun("torch", FIRST_STEPS)
+                expected = self._rerun("torch", self.first_steps)
             except RuntimeError as error:
                 if "deterministic" not in str(error):
                     raise
                 return "eager varies"  # One of its operators has no deterministic algorithm.
-            differing = [x for x in rivals if not same_bits(self._rerun(x, FIRST_STEPS), expected)]
+            differing = [
+                x for x in rivals if not same_bits(self._rerun(x, self.first_steps), expected)
+            ]
             if not differing:
                 return "bits equal when deterministic"
-            if same_bits(self._rerun("torch", FIRST_STEPS), expected):
+            if same_bits(self._rerun("torch", self.first_steps), expected):
                 return f"BITS DIFFER when deterministic: {', '.join(differing)}"
         return "eager varies"
 
@@ -305,6 +364,38 @@ def summarize(rows: Sequence[Row]) -> Iterator[str]:
         yield f"The geometric mean of the {group}, over eager: {', '.join(means)}."
 
 
+def judge_replay(rows: Sequence[Row]) -> Iterator[str]:
+    """Replay's goals, which are set for the training steps."""
+    rows = [row for row in rows if row.group == TRAINING_STEPS]
+
+    def verdict(is_met: bool) -> str:
+        return "met" if is_met else "MISSED"
+
+    if rows and all("reduce-overhead" in row.microseconds for row in rows):
+        times = [row.microseconds for row in rows]
+        mean = statistics.geometric_mean(x["reduce-overhead"] / x["replay"] for x in times)
+        yield f"Replay over reduce-overhead, geometric mean: {mean:.2f}x; {verdict(mean > 1)}."
+    limits = (
+        ("wall/GPU", None, 1.15),
+        ("first s", "reduce-overhead", 0.2),
+        ("reserved MB", "torch", 1.25),
+    )
+    for heading, peer, limit in limits:
+        figures = {row.case: row.figures.get(heading, {}) for row in rows}
+        ratios = {
+            case: x["replay"] / (x[peer] if peer else 1)
+            for case, x in figures.items()
+            if (peer or "replay") in x
+        }
+        if ratios:
+            worst = max(ratios, key=ratios.__getitem__)
+            title = f"{heading} over {peer}'s" if peer else heading
+            yield (
+                f"Replay's {title} is at most {ratios[worst]:.2f}, in {worst}; "
+                f"{limit} is {verdict(ratios[worst] <= limit)}."
+            )
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument(
@@ -312,6 +403,10 @@ def main() -> None:
         help=f"any of {', '.join(JOBS)}",
     )  # fmt: skip
     parser.add_argument("--compile", action="store_true", help="time torch.compile as well")
+    parser.add_argument(
+        "--replay", action="store_true",
+        help='time fuse(model, replay=True), and with --compile the mode "reduce-overhead"',
+    )  # fmt: skip
     parser.add_argument("--rounds", type=int, default=5, help="how many steps to time of each")
     parser.add_argument("--gigabytes", type=float, help="how much of the GPU to fill with jobs")
     options = parser.parse_args()
@@ -330,7 +425,10 @@ def main() -> None:
         # The jobs' sizes are estimates, and leave out the copy that Inductor keeps.
         share = 0.55 if options.compile else 0.8
         gigabytes = share * torch.cuda.get_device_properties(0).total_memory / 2**30
-    contenders = [name for name in CONTENDERS if options.compile or name != "compile"]
+    if options.replay:
+        contenders = ["torch", "replay", *["reduce-overhead"] * options.compile]
+    else:
+        contenders = ["torch", "add2", "enable", *["compile"] * options.compile]
     batches = [
         [Trial(name, options.device, contenders, options.rounds) for name in batch]
         for batch in share_out(names, gigabytes)
@@ -347,7 +445,10 @@ def main() -> None:
             if options.json:  # The run may be interrupted.
                 results.write(options.json)
     means = "\n".join(summarize(results.rows))
-    results.finish(options.json, f"{results.tables(with_mean=False)}\n\n{means}\n\n{LEGEND}")
+    parts = [results.tables(with_mean=False), means, LEGEND]
+    if options.replay:
+        parts[2:] = "\n".join(judge_replay(results.rows)), f"{LEGEND}\n{REPLAY_LEGEND}"
+    results.finish(options.json, "\n\n".join(filter(None, parts)))
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")
 

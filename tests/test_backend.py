@@ -1,6 +1,6 @@
 """torch.compile(backend="add2") runs the operators that the uncompiled function runs.
 
-test_replay.py has the CUDA graphs of the mode "reduce-overhead".
+replay/test_replay_backend.py has the CUDA graphs of the mode "reduce-overhead".
 """
 
 import pytest
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import add2
 from add2._backend import compile_graph
-from add2._backend.capture import Capture
+from add2._replay.capture import Capture
 from support import assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -71,9 +71,9 @@ class Block(nn.Module):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device, monkeypatch):
-    replayed, replay = [], Capture.replay
-    monkeypatch.setattr(Capture, "replay", lambda *args: replayed.append(args[0]) or replay(*args))
-    monkeypatch.setattr("add2._backend.recording.is_only_thread", lambda: True)
+    replayed, launch = [], Capture.launch
+    monkeypatch.setattr(Capture, "launch", lambda *args: replayed.append(args[0]) or launch(*args))
+    monkeypatch.setattr("add2._replay.recording.is_only_thread", lambda: True)
 
     def run(compiles):
         torch.manual_seed(0)
@@ -92,7 +92,7 @@ def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device, 
         assert add2.is_enabled(device)
     assert not add2.is_enabled(device)
     # Both sides of the break, at both shapes.
-    assert len(set(replayed)) == (4 if mode != "default" and device == "cuda" and not trains else 0)
+    assert len(set(replayed)) == (4 if mode != "default" and device == "cuda" else 0)
 
 
 def test_the_graph_runs_under_fuse(device):
@@ -104,7 +104,7 @@ def test_the_graph_runs_under_fuse(device):
 
 @pytest.mark.parametrize("name", ["cond", "flex_attention"])
 def test_higher_order_operators_run(name):
-    """A user's Triton kernel is one too: test_replay.py runs that."""
+    """A user's Triton kernel is one too: replay/test_replay_backend.py runs that."""
 
     def function(x):
         if name == "cond":

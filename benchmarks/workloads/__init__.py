@@ -13,7 +13,7 @@ import torch
 from . import diffusion, language, nanogpt, reinforcement, science, vision
 from .common import Fuse, MakeOptimizer, Setup, Workload, stock_optimizer
 
-__all__ = ["JOBS", "Fuse", "Job", "MakeOptimizer", "Workload", "stock_optimizer"]
+__all__ = ["JOBS", "TRAINING_STEPS", "Fuse", "Job", "MakeOptimizer", "Workload", "stock_optimizer"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Job:
             return self.build(Setup(device, device == "cpu", fuse, optimizer))
 
 
-_WHOLE, _STEP = "complete jobs", "training steps"
+_WHOLE, TRAINING_STEPS = "complete jobs", "training steps"
 _TRANSFORMERS, _PEFT = ("transformers",), ("transformers", "peft")
 
 JOBS = {
@@ -57,9 +57,10 @@ JOBS = {
     "physics-informed": Job(_WHOLE, science.train_physics_informed, 4.5),
     "fluid-stencil": Job(_WHOLE, science.simulate_cavity, 2),
     "ppo": Job(_WHOLE, reinforcement.ppo, 1),
-    "gpt2": Job(_STEP, language.gpt2_step, 8, _TRANSFORMERS),
-    "bert": Job(_STEP, language.bert_step, 4, _TRANSFORMERS),
-    "qwen3-lora": Job(_STEP, language.lora_step, 5, _PEFT),
-    "swin-t": Job(_STEP, vision.swin_step, 6, ("timm",)),
-    "resnet50": Job(_STEP, vision.resnet_step, 5.5, ("timm",)),
+    "gpt2": Job(TRAINING_STEPS, language.gpt2_step, 8, _TRANSFORMERS),
+    "bert": Job(TRAINING_STEPS, language.bert_step, 4, _TRANSFORMERS),
+    "qwen3-lora": Job(TRAINING_STEPS, language.lora_step, 5, _PEFT),
+    "swin-t": Job(TRAINING_STEPS, vision.swin_step, 6, ("timm",)),
+    "resnet50": Job(TRAINING_STEPS, vision.resnet_step, 5.5, ("timm",)),
+    "random-lengths": Job("changing shapes", language.finetune_on_random_lengths, 7, _TRANSFORMERS),
 }

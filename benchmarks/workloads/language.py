@@ -96,6 +96,21 @@ def finetune_bert(setup: Setup) -> Workload:
     return Workload(step, trained_state(model))
 
 
+def finetune_on_random_lengths(setup: Setup) -> Workload:
+    """BERT-base with each batch padded to its longest text, so that shapes hardly ever repeat."""
+    model = setup.fuse(_bert(setup, classes=2))
+    ids = _tokens(setup, model, 32, 256)
+    labels = torch.randint(2, (len(ids),))
+
+    def compute_loss() -> Tensor:
+        length = torch.randint(ids.shape[1] // 8, ids.shape[1], ())
+        with setup.autocast():
+            return model(input_ids=ids[:, :length].contiguous(), labels=labels).loss
+
+    optimizer = setup.optimizer(torch.optim.AdamW, model.parameters(), lr=2e-5)
+    return training(model, optimizer, compute_loss)
+
+
 def finetune_with_checkpoints(setup: Setup) -> Workload:
     """fp32 LoRA adapters on a bf16 Qwen3, whose layers are recomputed in the backward pass."""
     base = _qwen(setup, "qwen3", layers=8, use_cache=False)

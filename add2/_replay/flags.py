@@ -61,23 +61,23 @@ def kernel_flags() -> Hashable:
     return tuple([get() for get in _GETTERS])
 
 
-def _autocast_depth() -> int:
+def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def _set_autocast_depth(depth: int) -> None:
-    while _autocast_depth() > depth:
+    while autocast_depth() > depth:
         if torch.autocast_decrement_nesting() == 0:
             torch.clear_autocast_cache()
-    while _autocast_depth() < depth:
+    while autocast_depth() < depth:
         torch.autocast_increment_nesting()
 
 
 # What the context managers that Dynamo traces into a graph can change, as getters and setters.
 _CONTEXTS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_grad_enabled, torch._C._set_grad_enabled),
-    (_autocast_depth, _set_autocast_depth),
+    (autocast_depth, _set_autocast_depth),
     (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     *(
         (partial(get, device), partial(put, device))

@@ -17,10 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import add2
-from add2._backend import cache, recording, replayed
-from add2._backend.capture import Capture
-from add2._backend.effects import find_effects
-from add2._backend.flags import Contexts, kernel_flags
+import add2._backend
+from add2._replay import cache, recording, replayed
+from add2._replay.buffers import Results
+from add2._replay.capture import Capture
+from add2._replay.effects import find_effects
+from add2._replay.flags import Contexts, kernel_flags
 from support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -29,8 +31,8 @@ is_only_thread = recording.is_only_thread
 
 def drop_all_graphs():
     torch._dynamo.reset()
-    for record, _ in cache.graphs():
-        record.drop_graph()
+    for record in cache.records():
+        record.drop_graphs()
 
 
 @pytest.fixture(autouse=True)
@@ -524,10 +526,10 @@ def test_idle_graphs_give_way_and_all_are_freed_with_the_model(count, monkeypatc
     for rows in range(2, 22):
         for _ in range(20):
             compiled(randn(rows, 64))
-    assert len(cache.graphs()) == 4 and count == {"captures": 20, "replays": 20 * 19}
+    assert len(cache.records()) == 4 and count == {"captures": 20, "replays": 20 * 19}
     del model, compiled
     gc.collect()
-    assert not cache.graphs()
+    assert not cache.records()
 
 
 @pytest.mark.cuda
@@ -574,7 +576,7 @@ def test_a_slice_does_not_cost_its_span(count):
     table = randn(1 << 14, 1024)
     assert_as_eager(lambda x: x.sum(1), program, dynamic=False)
     assert count["replays"] == 4
-    assert [capture.stand_in_bytes for _, capture in cache.graphs()] == [0, 0]
+    assert cache.held_bytes(cache.records(), table.device) < table.nbytes / 8
 
 
 @pytest.mark.cuda
@@ -612,7 +614,7 @@ def test_out_of_memory_drops_the_graphs_and_runs_the_call(step, count, monkeypat
 
     is_capturing, model = torch.cuda.is_current_stream_capturing, add2._backend.FusedModel
     if step == "results":
-        monkeypatch.setattr(Capture, "allocate_results", failing(Capture.allocate_results))
+        monkeypatch.setattr(Results, "allocate", failing(Results.allocate))
     else:
         is_due = lambda: is_capturing() == (step == "capture")  # noqa: E731
         monkeypatch.setattr(add2._backend, "FusedModel", lambda x: failing(model(x), is_due))
@@ -620,10 +622,10 @@ def test_out_of_memory_drops_the_graphs_and_runs_the_call(step, count, monkeypat
     def program(call):
         results = [call(randn(size)) for size in (8, 8, 9)]
         if call is not function:
-            assert len(cache.graphs()) == 1
+            assert len(cache.records()) == 1
             failures.append(step)
         results.append(call(randn(10 if step == "call" else 9)))
-        assert call is function or not (failures or cache.graphs())
+        assert call is function or not (failures or cache.records())
         return results, [call(randn(8)) for _ in range(3)]
 
     def function(x):

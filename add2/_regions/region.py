@@ -1,0 +1,277 @@
+"""A module whose calls may be replayed, and the decision, at each call, how to make it.
+
+The calls with one signature go through these stages: plain Python; one that is timed; one that is
+logged, and compared with a trace; and from then on that trace, for as long as its guards hold.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Set
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from .._replay import cache, casts, recording
+from .._replay.counters import WARMING_UP, Counts, NotReplayable, Reason, counts_of
+from .._replay.replayed import Replayed, find_interception, hint
+from . import choice
+from .operators import Log
+
+if TYPE_CHECKING:
+    from .trace import Call, Trace
+
+_MIN_OPERATORS = 8  # A replay costs the host about as much as these do.
+_MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's.
+# A signature is traced at once if it is that of three of the last few calls. Otherwise, and once a
+# few traces have gone to waste, its calls must first have taken about as long as a trace does.
+_RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
+_USES_THAT_PAY = 8
+_MAX_TRIES = 2  # Blocks of one class that fail in the same way speak for the others.
+_MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
+
+_GLOBAL_HOOKS = Reason("a hook is registered for all modules")
+_NOT_ON_GPU = Reason("it has no tensor on a GPU")
+_GPU_BOUND = Reason("it does not wait for the host")
+_TOO_SMALL = Reason("it has too few operators to gain from a replay")
+
+_Watch = Callable[[Callable[[], Any]], Any]  # It makes a call, and takes note of something.
+
+
+class _Thread(threading.local):
+    # The ids of the regions inside the module that is being called. None outside any.
+    regions: Set[int] | None = None
+
+
+thread = _Thread()
+
+
+@dataclass
+class _Shared:
+    """What the regions of one class have learned."""
+
+    traces: "weakref.WeakSet[Trace]" = field(default_factory=weakref.WeakSet)
+    failures: dict[Hashable, list[Reason]] = field(default_factory=dict)
+
+
+@dataclass
+class _Version:
+    """A trace that has been compared with one module's Python."""
+
+    trace: "Trace"
+    replayed: Replayed
+    call: "Call"
+    uses: int = 0
+
+
+@dataclass
+class _History:
+    """Of the calls with one signature."""
+
+    versions: list[_Version] = field(default_factory=list)
+    misses: int = 0  # The calls that no version has served, since the last attempt to make one.
+    wait: int = 0  # The misses that the next attempt waits for, after a failure.
+    failures: int = 0
+    reason: Reason = WARMING_UP
+    stopwatch: recording.Stopwatch | None = None
+
+
+_shared: "weakref.WeakKeyDictionary[type, _Shared]" = weakref.WeakKeyDictionary()
+_regions: dict[int, "Region"] = {}
+
+
+def region_of(module: nn.Module, is_block: bool) -> "Region":
+    if (region := _regions.get(id(module))) is None:
+        region = _regions[id(module)] = Region(module)
+        weakref.finalize(module, _regions.pop, id(module)).atexit = False
+    region.is_block |= is_block
+    return region
+
+
+def _signature_of(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape
+    return tuple(map(_signature_of, value[:4])) if type(value) in (tuple, list) else None
+
+
+def _counts_of(kind: type[nn.Module]) -> Counts:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return counts_of(kind.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
+
+
+def _device_of(module: nn.Module, values: tuple[Any, ...]) -> torch.device | None:
+    devices = (x.device for x in (*values, *module.parameters()) if isinstance(x, Tensor))
+    return next(filter(recording.supports, devices), None)
+
+
+class Region:
+    """It holds no reference to its module, so that `del` frees the module at once."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.is_block = False
+        self._is_small: bool | None = None
+        self._counts = _counts_of(type(module))
+        self._shared = _shared.setdefault(type(module), _Shared())
+        self._histories: dict[Hashable, _History] = {}
+        self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
+        self._inner: Set[int] = frozenset()  # The regions that take over where this one cannot.
+        self._waste = self._version_count = 0
+        # These are known once there is a trace.
+        self._device: torch.device | None = None
+        self._weights: set[int] = set()
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_small is None:
+            self._is_small = self.is_block or choice.is_small(module)
+            if not self._is_small:
+                self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=True)))
+        if not self._is_small and not self.is_block:
+            return self._run_python(module, args, kwargs)
+        # Some releases of Dynamo do not guard against global hooks.
+        if reason := _GLOBAL_HOOKS if _has_any_global_hook() else find_interception():
+            self._counts.not_replayed[reason] += 1
+            return self._run_python(module, args, kwargs)
+
+        values = *args, *kwargs.values()
+        signature = module.training, torch.is_grad_enabled(), *map(_signature_of, values)
+        self._recent.append(signature)
+        if (history := self._histories.get(signature)) is None:
+            history = self._add_history(signature)
+        for version in history.versions:
+            if version.trace.holds(module, args, kwargs):
+                return self._run_version(version, module, args, kwargs)
+        try:
+            return self._run_without_version(history, signature, module, args, kwargs)
+        finally:
+            self._counts.not_replayed[history.reason] += 1
+
+    def _add_history(self, signature: Hashable) -> _History:
+        if len(self._histories) >= _MAX_SIGNATURES:
+            self._histories = {k: x for k, x in self._histories.copy().items() if x.versions}
+        return self._histories.setdefault(signature, _History())
+
+    def _run_version(self, version: _Version, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if reason := version.replayed.refusal:
+            if version.trace.graph.obstacle and not self._inner:
+                self._descend(module)
+            self._counts.not_replayed[reason] += 1
+            return self._run_python(module, args, kwargs)
+        version.uses += 1
+        self._waste -= version.uses == _USES_THAT_PAY
+        return version.call(module, args, kwargs)
+
+    def _run_python(
+        self, module: nn.Module, args: Any, kwargs: Any, watch: _Watch | None = None
+    ) -> Any:
+        """A call that is timed or logged must not have replays inside it."""
+        outer, thread.regions = thread.regions, frozenset() if watch else self._inner
+        call = functools.partial(module._call_impl, *args, **kwargs)
+        try:
+            block = self._device and casts.Block.current(self._device)
+            with block.real_call(self._weights) if block else contextlib.nullcontext():
+                return watch(call) if watch else call()
+        except torch.OutOfMemoryError:
+            if self._device is not None:
+                cache.run_out_of_memory(self._device)
+            raise
+        finally:
+            thread.regions = outer
+
+    def _run_without_version(
+        self, history: _History, signature: Hashable, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        history.misses += 1
+        if history.misses == 1 and self._device is not None and torch.is_grad_enabled():
+            cache.make_room_for_eager(self._device)
+        # The first call is not timed, since it loads kernels and chooses algorithms.
+        needed = 3 if history.stopwatch else 2
+        is_free = self._waste < _FREE_WASTE and self._recent.count(signature) >= needed
+        wait = needed if is_free else _CALLS_THAT_PAY << max(self._waste - _FREE_WASTE, 0)
+        if history.misses < max(wait, history.wait) or self._version_count >= _MAX_VERSIONS:
+            return self._run_python(module, args, kwargs)
+
+        run = functools.partial(self._run_python, module, args, kwargs)
+        if history.stopwatch is None:
+            if (device := _device_of(module, (*args, *kwargs.values()))) is None:
+                self._postpone(history, _NOT_ON_GPU, _CALLS_THAT_PAY)
+                return run()
+            history.stopwatch = recording.Stopwatch(device)
+            return run(history.stopwatch.run)
+        if history.stopwatch.gpu_over_host() > _MAX_GPU_OVER_HOST:
+            self._postpone(history, _GPU_BOUND, 2)  # Another process may have had the GPU.
+            return run()
+
+        log = Log()
+        outcome = run(log.run)
+        try:
+            self._add_version(history, signature, log, module, args, kwargs)
+        except NotReplayable as error:
+            if error.reason != history.reason:
+                hint(self._counts, error.reason)
+            self._postpone(history, error.reason, _CALLS_THAT_PAY)
+            if error.reason != _TOO_SMALL:
+                self._descend(module)
+        return outcome
+
+    def _postpone(self, history: _History, reason: Reason, calls: int) -> None:
+        history.reason, history.misses, history.stopwatch = reason, 0, None
+        history.wait = max(calls, 4 * history.wait)
+        history.failures += 1
+
+    def _descend(self, module: nn.Module) -> None:
+        self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=False)))
+
+    def _add_version(
+        self,
+        history: _History,
+        signature: Hashable,
+        log: Log,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+    ) -> None:
+        if len(log.entries) < _MIN_OPERATORS:
+            raise NotReplayable(*_TOO_SMALL)
+        if log.obstacle:
+            raise NotReplayable(*log.obstacle)
+        from .trace import Trace  # Importing Dynamo takes seconds.
+
+        self._waste += 1  # Until the version has been used enough.
+        trace = next((x for x in list(self._shared.traces) if x.holds(module, args, kwargs)), None)
+        failures = self._shared.failures.setdefault((signature, history.failures), [])
+        if trace is None and len(failures) >= _MAX_TRIES:
+            raise NotReplayable(*failures[-1])
+        try:
+            trace = trace or Trace(module, args, kwargs)
+            if trace.graph.obstacle:
+                raise NotReplayable(*trace.graph.obstacle)
+            if not trace.holds(module, args, kwargs):
+                raise NotReplayable("its guards fail on the very call that was traced")
+            log.check(functools.partial(trace.around(trace.graph.run), module, args, kwargs))
+        except NotReplayable as error:
+            failures.append(error.reason)
+            raise
+        except Exception as error:  # The real call has been made, and its result must not be lost.
+            raise NotReplayable(f"its trace failed: {error!r}".split("\n")[0]) from None
+        self._shared.traces.add(trace)
+        replayed = Replayed(trace.graph, self._counts)
+        history.versions.insert(0, _Version(trace, replayed, trace.around(replayed)))
+        history.misses = history.wait = 0
+        history.reason, history.stopwatch = WARMING_UP, None
+        self._version_count += 1
+        self._device = trace.graph.device
+        self._weights = {id(x) for x in module.parameters()}
+
+
+def call_of(module: nn.Module, is_flagged: bool) -> Callable[..., Any] | None:
+    """What to call in place of the module's `_call_impl`, if the module is a region."""
+    regions = thread.regions
+    if is_flagged if regions is None else id(module) in regions:
+        return functools.partial(region_of(module, is_block=regions is not None), module)
+    return None

@@ -1,0 +1,151 @@
+"""Dynamo's trace of one call of a module: its graph, its guards and the bytecode around the graph.
+
+The trace is taken out of Dynamo's cache, so that the caller decides when to trace again, and so
+that a call costs only the guards.
+"""
+
+import builtins
+import inspect
+import random
+import traceback
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list, remove_from_cache
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch.fx import GraphModule
+
+from .._backend import ExactBackend, fused_graph
+from .._replay.counters import NotReplayable
+from .._replay.traced import TracedGraph
+
+Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+_SETTINGS = {
+    "replay_side_effects": True,
+    "allow_empty_graphs": True,  # The back end is to be called in any case.
+    "skip_nnmodule_hook_guards": False,
+    # These shortcuts would miss a weight that is frozen or given other data.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "optimize_ddp": False,
+    "specialize_float": True,
+    "suppress_errors": False,
+    "caching_precompile": False,
+}
+
+
+class _Stop(BaseException):
+    """Ends the call that Dynamo makes after tracing, before it has done anything."""
+
+
+def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # The user has switched Dynamo off.
+        raise _Stop
+    return module._call_impl(*args, **kwargs)
+
+
+def _stop(*args: Any) -> Any:
+    raise _Stop
+
+
+class _Backend(ExactBackend):
+    traced: TracedGraph | None = None
+    side_effect: str | None = None
+
+    def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        self.traced = TracedGraph(graph, inputs, fused_graph(graph))
+        self.side_effect = _find_side_effect(InstructionTranslator.current_tx().output.side_effects)
+        return _stop
+
+
+def _find_side_effect(effects: Any) -> str | None:
+    """What a trace does to Python's objects cannot be compared with what the real call does.
+
+    It may only give an attribute the value that the real call has left there, as a context manager
+    does on its way out.
+    """
+    if effects.tensor_hooks or effects.save_for_backward:
+        return "it registers a hook on a tensor"
+    for variable in effects._get_modified_vars():
+        if not isinstance(
+            variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
+        ):
+            continue
+        name = variable.source.name if variable.source else "an object"
+        owner = variable.value if isinstance(variable, UserDefinedObjectVariable) else None
+        stores = effects.store_attr_mutations.get(variable, {})
+        if owner is None or isinstance(owner, Collection) or not stores:
+            return f"it changes {name}"
+        for attribute, value in stores.items():
+            before = inspect.getattr_static(owner, attribute, owner)
+            if not value.is_python_constant() or value.as_python_constant() is not before:
+                return f"it sets {name}.{attribute}"
+    return None
+
+
+class Trace:
+    """Equal blocks share one. Tracing runs no operator, and none of the module's Python."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Dynamo keeps its cache on the code, and puts what the bytecode needs into the globals.
+        names = {"__builtins__": builtins, "__name__": __name__, "torch": torch, "_Stop": _Stop}
+        function, backend = types.FunctionType(_call.__code__.replace(), names), _Backend()
+        try:
+            _run_dynamo(function, backend, module, args, kwargs)
+            entries = _debug_get_cache_entry_list(function.__code__)
+            if backend.traced is None or len(entries) != 1:
+                raise NotReplayable("Dynamo made no graph of it")
+            if backend.side_effect:
+                raise NotReplayable(backend.side_effect)
+            self.graph, backend.traced = backend.traced, None
+            self._code, self._guards = entries[0].code, entries[0].guard_manager.root
+            self._names = dict(names)
+            self._keep = entries[0].guard_manager, entries[0].code
+        finally:
+            remove_from_cache(function.__code__)
+        # Dynamo does not guard against a method that is replaced on its class.
+        classes = {base for x in module.modules() for base in type(x).__mro__}
+        self._classes = [vars(x) for x in classes - {nn.Module, object}]
+        self._members = self._members_now()
+
+    def _members_now(self) -> list[list[Any]]:
+        return [[*x.values()] for x in self._classes]
+
+    def holds(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        arguments = {"module": module, "args": args, "kwargs": kwargs}
+        return self._guards.check(arguments) and self._members_now() == self._members
+
+    def around(self, graph: Callable[..., Any]) -> Call:
+        """The traced call, with `graph` in the place of Dynamo's graph."""
+        (name,) = (x for x in self._code.co_names if x.startswith("__compiled_fn"))
+        return types.FunctionType(self._code, self._names | {name: graph})
+
+
+def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
+    config = torch._dynamo.config
+    settings = {name: x for name, x in _SETTINGS.items() if hasattr(config, name)}
+    state = random.getstate()  # The bytecode draws the numbers that a graph takes from `random`.
+    try:
+        with config.patch(settings):
+            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
+    except _Stop:
+        pass
+    except Exception as error:
+        raise _explained(error) from None
+    finally:
+        random.setstate(state)
+
+
+def _explained(error: Exception) -> NotReplayable:
+    text = str(error).strip()
+    stack: traceback.StackSummary = getattr(error, "real_stack", None) or traceback.StackSummary()
+    frames = [x for x in stack if not x.filename.startswith((torch.__path__[0], __file__))]
+    line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    first_line = text.partition("\n")[0]
+    return NotReplayable(f"Dynamo cannot trace it: {first_line}", line)

@@ -1,0 +1,48 @@
+"""How many calls were replayed, and why the others were not."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Reason(NamedTuple):
+    text: str
+    line: str = ""  # "file:number" in the user's code, where one line is to blame.
+
+
+class NotReplayable(Exception):
+    def __init__(self, text: str, line: str = "") -> None:
+        super().__init__(text)
+        self.reason = Reason(text, line)
+
+
+WARMING_UP = Reason("it has not been called often enough with these shapes and settings")
+
+
+@dataclass
+class Counts:
+    """Of the regions of one class of module, or of the graphs of one compiled function."""
+
+    name: str
+    line: str  # Where the class's `forward`, or the function, is defined.
+    replayed: int = 0
+    backward_replayed: int = 0
+    not_replayed: Counter[Reason] = field(default_factory=Counter)
+
+
+_all: dict[tuple[str, str], Counts] = {}
+
+
+def counts_of(name: str, line: str) -> Counts:
+    return _all.setdefault((name, line), Counts(name, line))
+
+
+def counts() -> list[Counts]:
+    """Those that have had a call since the last reset."""
+    return [x for x in _all.values() if x.replayed or x.not_replayed]
+
+
+def reset() -> None:
+    for x in _all.values():
+        x.replayed = x.backward_replayed = 0
+        x.not_replayed.clear()

@@ -1,0 +1,122 @@
+"""Questions to autograd's engine, and ways to walk and run a part of an autograd graph."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from .._fused import never_compile
+
+Node: TypeAlias = Any
+Edge: TypeAlias = tuple[Node, int]  # An item of `next_functions`.
+Use: TypeAlias = tuple[Node, int]  # A node, and a position in its `next_functions`.
+
+
+def nodes_behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """In the order in which the engine runs them: the latest first."""
+    found, pending = {}, list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and node not in stop:
+            found[node] = node._sequence_nr()
+            pending += (x for x, _ in node.next_functions)
+    return sorted(found, key=found.__getitem__, reverse=True)
+
+
+def uses_by_edge(nodes: Iterable[Node]) -> dict[Edge, list[Use]]:
+    uses: dict[Edge, list[Use]] = {}
+    for node in nodes:
+        for position, edge in enumerate(node.next_functions):
+            uses.setdefault(edge, []).append((node, position))
+    return uses
+
+
+def differentiate(
+    roots: Sequence[tuple[Any, Tensor]], targets: Sequence[Edge], tapped: Iterable[Use]
+) -> tuple[Sequence[Tensor | None], dict[Use, Tensor]]:
+    """From pairs of a root and its gradient, the targets' gradients. The graph is retained.
+
+    What the `tapped` uses yield is not passed on. It is returned apart, in the engine's order.
+    """
+    taken: dict[Use, Tensor] = {}
+
+    def take(use: Use, gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
+        position = use[1]
+        if gradients[position] is not None:
+            taken[use] = gradients[position]
+        return *gradients[:position], None, *gradients[position + 1 :]
+
+    if not roots or not targets:
+        return [None] * len(targets), taken
+    with ExitStack() as hooks:
+        for use in tapped:
+            hooks.enter_context(use[0].register_hook(functools.partial(take, use)))
+        sums = torch.autograd.grad(
+            [root for root, _ in roots],
+            [GradientEdge(*x) for x in targets],
+            [gradient for _, gradient in roots],
+            retain_graph=True,
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+    return sums, taken
+
+
+class Pass:
+    """A backward pass that is running. Its graph is walked only if a replay asks about it."""
+
+    _running: ClassVar[list["Pass"]] = []
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
+
+    @classmethod
+    def through(cls, node: Node) -> "Pass | None":
+        """None if the pass was started in a way that add2 does not hear of, as from C++."""
+        return next((x for x in cls._running[::-1] if node in x.edges), None)
+
+    @functools.cached_property
+    def edges(self) -> dict[Node, Sequence[Edge]]:
+        """Each node's `next_functions`. Those of None are the roots."""
+        roots = [(x.grad_fn, x.output_nr) if isinstance(x, Tensor) else x[:2] for x in self._roots]
+        found: dict[Node, Sequence[Edge]] = {None: roots}
+        pending = roots.copy()
+        for node, _ in pending:
+            if node not in found:
+                found[node] = edges = node.next_functions
+                pending += edges
+        return found
+
+    @functools.cached_property
+    def uses(self) -> dict[Edge, list[Use]]:
+        return uses_by_edge(filter(None, self.edges))
+
+    @functools.cached_property
+    def _use_counts(self) -> Counter[Edge]:
+        return Counter(itertools.chain.from_iterable(self.edges.values()))
+
+    def has_only(self, edge: Edge, uses: int) -> bool:
+        """Whether so many uses yield the edge's whole gradient. A leaf as a root could be any."""
+        return self._use_counts[edge] == uses and all(node for node, _ in self.edges[None])
+
+
+@functools.cache
+def watch_passes() -> None:
+    """The engine does not tell a node where its pass began, so `backward` and `grad` have to."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_watched(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        Pass._running.append(started := Pass(roots))
+        try:
+            return run(roots, *args, **kwargs)
+        finally:
+            Pass._running.remove(started)
+
+    never_compile(run_watched)
+    torch.autograd._engine_run_backward = run_watched  # type: ignore[attr-defined]

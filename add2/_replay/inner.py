@@ -1,0 +1,114 @@
+"""The autograd graph that a capture made. It is kept, with the saved tensors in the graph's memory.
+
+The program's own graph has one node in its place. That node captures or runs this graph.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from . import casts, engine
+from .buffers import View, borrowed, owner_of
+from .counters import NotReplayable
+from .engine import Edge, Use
+
+
+@dataclass
+class _Saved:
+    tensor: Tensor | None
+    place: tuple[int, View] | None = None  # In an argument that is used where it lies.
+
+
+class SavedTensors:
+    """Saved-tensor hooks, through which the graph holds neither the pool's memory nor weights."""
+
+    def __init__(self) -> None:
+        self._all: list[_Saved] = []
+        self.arguments: Mapping[int, Tensor] = {}  # Set while the graph runs.
+
+    def pack(self, x: Tensor) -> _Saved:
+        self._all.append(saved := _Saved(x.detach()))
+        return saved
+
+    def unpack(self, saved: _Saved) -> Any:
+        if saved.place is None:
+            return saved.tensor
+        return saved.place[1].on(self.arguments[saved.place[0]])
+
+    def tensors(self) -> list[Tensor]:
+        return [x.tensor for x in self._all if x.tensor is not None]
+
+    def let_go(self, in_place: Mapping[int, Tensor], device: torch.device) -> list[Tensor]:
+        """Returns the tensors that keep the saved memory allocated."""
+        owners = []
+        for saved in self._all:
+            if (x := saved.tensor) is None or x.device != device:
+                continue
+            if (owner := owner_of(x, in_place)) is None:
+                owners.append(x)
+                saved.tensor = borrowed(x)
+            else:
+                saved.tensor, saved.place = None, (owner, View.of(x, in_place[owner]))
+        return owners
+
+
+@dataclass(frozen=True)
+class Source:
+    """An argument that gets a gradient."""
+
+    position: int
+    edge: Edge
+    uses: list[Use]  # In the order in which the engine adds up their gradients.
+    cast: torch.dtype | None  # If set, the edge is that of autocast's cached cast to this dtype.
+
+
+class InnerGraph:
+    def __init__(self, own: Mapping[int, Tensor], outputs: Sequence[Tensor]) -> None:
+        self.roots: list[GradientEdge] = [get_gradient_edge(x) for x in outputs]
+        self.nodes = engine.nodes_behind(x.node for x in self.roots)
+        uses = engine.uses_by_edge(self.nodes)
+        # A hook on such an output, or `autograd.grad` for it, would miss the uses inside.
+        if any((x.node, x.output_nr) in uses for x in self.roots):
+            raise NotReplayable("one of its results is computed from another")
+        self.sources = [
+            source
+            for i, x in own.items()
+            if x.requires_grad and (source := _source_of(i, x, uses)) is not None
+        ]
+
+    def gradients(
+        self, roots: Sequence[tuple[Any, Tensor]], apart: Sequence[bool]
+    ) -> list[list[Tensor]]:
+        """For each source its gradient, or if it is `apart`, the gradient of each of its uses."""
+        tapped = [
+            use
+            for x, is_apart in zip(self.sources, apart, strict=True)
+            if is_apart
+            for use in x.uses
+        ]
+        sums, taken = engine.differentiate(roots, [x.edge for x in self.sources], tapped)
+        found = []
+        for source, total in zip(self.sources, sums, strict=True):
+            parts = [taken[use] for use in source.uses if use in taken]
+            if total is not None:  # Beside parts, this came from a root.
+                parts[:1] = [total + parts[0] if parts else total]
+            found.append(parts)
+        return found
+
+
+def _source_of(position: int, x: Tensor, uses: dict[Edge, list[Use]]) -> Source | None:
+    edge = get_gradient_edge(x)[:2]
+    if edge not in uses:
+        return None
+    is_cached = x.dtype == torch.float32 and casts.is_cacheable(x) and casts.Block.current(x.device)
+    for node, _ in uses[edge] if is_cached else ():
+        dtype = node._input_metadata[0].dtype if casts.is_cast(node) else None
+        if dtype in (torch.float16, torch.bfloat16) and casts.cached_cast(x, dtype) is node:
+            if len(uses[edge]) > 1:
+                raise NotReplayable("it uses a weight both with autocast's cast and without")
+            return Source(position, (node, 0), uses[node, 0], dtype)
+    return Source(position, edge, uses[edge], None)

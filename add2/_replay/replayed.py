@@ -1,0 +1,234 @@
+"""Calls of one of Dynamo's graphs: each is replayed, or runs fused."""
+
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._logging._internal import getArtifactLogger
+
+from .._extension import C
+from . import cache, casts, engine, recording, training
+from .buffers import can_copy, layout, span_bytes
+from .capture import Capture
+from .counters import WARMING_UP, Counts, NotReplayable, Reason
+from .flags import Contexts, kernel_flags
+from .recording import Purpose
+from .traced import TracedGraph
+from .training import NEEDS_CREATE_GRAPH, TrainingCapture
+
+_hints = getArtifactLogger("torch._dynamo.backends.add2", "perf_hints")
+
+_INTERCEPTED = Reason("a dispatch mode, a transform, anomaly mode or a capture is watching it")
+_HAS_HOOKS = Reason("it runs under saved-tensor hooks, as in a non-reentrant checkpoint")
+_MOVES = Reason("a weight or a buffer has a new address at each call")
+_CAST_EARLIER = Reason("a call that was not replayed has cast its weights in this autocast block")
+_NO_GRAPH = Reason("its graphs are in use, or there is no room for another")
+
+
+def find_interception() -> Reason | None:
+    """Why no call can be replayed just now."""
+    if recording.is_intercepted():
+        return _INTERCEPTED
+    if torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        return _HAS_HOOKS
+    return None
+
+
+def hint(counts: Counts, reason: Reason, level: int = logging.INFO) -> None:
+    where = reason.line or counts.line
+    _hints.log(level, "add2 does not replay %s (%s): %s", counts.name, where, reason.text)
+
+
+class Replayed:
+    """A call runs fused when it is first seen, is captured at the second time, and then replayed.
+
+    A call that needs gradients is not captured before its backward pass has been seen too.
+    """
+
+    def __init__(self, traced: TracedGraph, counts: Counts, log_level: int = logging.INFO) -> None:
+        engine.watch_passes()
+        self._log_level = log_level
+        self.traced, self._counts, self._cache = traced, counts, cache.GraphCache()
+        self.refusal: Reason | None = None  # Why no more calls are replayed.
+
+    def __call__(self, *args: Any) -> Any:
+        traced = self.traced
+        reason = self.refusal or find_interception() or (self._cache.skips_call() and _MOVES)
+        if not reason and not traced.obstacle and not traced.is_analyzed:
+            traced.analyze(args)
+        if not self.refusal and traced.obstacle:
+            reason = self._give_up(traced.obstacle)
+        if reason:
+            self._counts.not_replayed[reason] += 1
+            return self._run_unobserved(args)
+
+        addressed = traced.effects.addressed
+        copied = [i for i in traced.transient if can_copy(args[i], i in addressed)]
+        in_place = traced.resident + [i for i in traced.transient if i not in copied]
+        key = self._key(args, copied, in_place)
+        with recording.lock:
+            record = self._cache.records.get(key)
+            if record is None:
+                record = self._cache.add(key, (args[i].untyped_storage() for i in in_place))
+            outcome = self._replay(record, args, copied)
+        if not isinstance(outcome, Reason):
+            self._counts.replayed += 1
+            return outcome
+        self._counts.not_replayed[outcome] += 1
+        results = self._run_observed(record, args)
+        if self._key(args, copied, in_place) != key:
+            self._give_up(Reason("it changes the gradient mode, autocast or an argument's layout"))
+        return results
+
+    def _key(self, args: Sequence[Any], copied: list[int], in_place: list[int]) -> Hashable:
+        """What a CUDA graph depends on, beyond Dynamo's guards."""
+        traced = self.traced
+        return (
+            recording.current_stream(traced.device),
+            kernel_flags(),
+            tuple(copied),
+            *[
+                (layout(args[i]), casts.is_cacheable(args[i]) and args[i].requires_grad)
+                for i in traced.transient
+            ],
+            C.placement([args[i] for i in in_place], 0),
+            casts.Block.current(traced.device) is None,
+            # As text, since -0.0 equals 0.0 and NaN nothing.
+            *[repr(x.item() if isinstance(x := args[i], Tensor) else x) for i in traced.numbers],
+        )
+
+    def _weights(self, args: Sequence[Any]) -> set[int]:
+        return {id(args[i]) for i in self.traced.differentiable if args[i].is_leaf}
+
+    def _replay(self, record: cache.Record, args: Sequence[Any], copied: list[int]) -> Any:
+        """The results, or the reason why there are none."""
+        device = self.traced.device
+        block = casts.Block.current(device) if record.trains else None
+        if block and block.used_for_real and block.used_for_real & self._weights(args):
+            return _CAST_EARLIER
+        for capture in record.captures:
+            if isinstance(capture, TrainingCapture) and capture.refusal:
+                return self._give_up(capture.refusal)
+        capture = record.free_capture() or self._capture(record, args, copied)
+        if capture is None or not capture.can_take(args):
+            return self.refusal or (
+                _NO_GRAPH if record.calls > 1 or record.captures else WARMING_UP
+            )
+        try:
+            memories = capture.results.allocate()
+        except torch.OutOfMemoryError:
+            record.overflows += 1
+            cache.run_out_of_memory(device)
+            return _NO_GRAPH
+        record.count_replay()
+        return tuple(capture.replay(args, memories))
+
+    def _capture(
+        self, record: cache.Record, args: Sequence[Any], copied: list[int]
+    ) -> Capture | None:
+        if not self._cache.is_due(record):
+            return None
+        traced, device = self.traced, self.traced.device
+
+        def capture() -> Capture:
+            if not record.trains:
+                return Capture(traced, args, copied, recording.pool_for(Purpose.INFERENCE, device))
+            pool = training.pool_for(record.captures, device)
+            if not pool.pending:  # The eager steps have left as much in the allocator's cache.
+                recording.release_cached_memory()
+            free_memory = partial(cache.run_out_of_memory, device)
+            return TrainingCapture(traced, args, copied, pool, self._counts, free_memory)
+
+        try:
+            return self._cache.fill(
+                record, capture, sum(span_bytes(args[i]) for i in copied), device
+            )
+        except NotReplayable as error:
+            traced.obstacle = self._give_up(error.reason)
+        except Exception as error:
+            traced.obstacle = self._give_up(Reason(f"the capture failed: {error}".split("\n")[0]))
+        return None
+
+    def _run_unobserved(self, args: Sequence[Any]) -> Any:
+        traced = self.traced
+        block = traced.differentiable and casts.Block.current(args[traced.differentiable[0]].device)
+        if not block:
+            return traced.run(*args)
+        first = torch._C._autograd._get_sequence_nr()
+        with block.real_call(self._weights(args)):
+            results = traced.run(*args)
+        block.spans.append(range(first, torch._C._autograd._get_sequence_nr()))
+        return results
+
+    def _run_observed(self, record: cache.Record, args: Sequence[Any]) -> Any:
+        """Learns what the call needs: how much memory, and which kind of backward pass."""
+        traced, device = self.traced, self.traced.device
+        is_measured = traced.differentiable and not record.has_backward and torch.is_grad_enabled()
+        before = recording.allocated_bytes(device) if is_measured else 0
+        results = retried(partial(self._run_unobserved, args), not traced.effects.written, device)
+        made = [x for x in results if isinstance(x, Tensor) and all(x is not y for y in args)]
+        nodes = [x.grad_fn for x in made if x.requires_grad and x.grad_fn]
+        record.trains = bool(nodes)
+        record.count_call()
+        if not nodes:
+            record.needed_bytes = _new_bytes(made, args)
+        elif not torch.is_grad_enabled():
+            self._give_up(Reason("it turns gradients on"))
+        elif traced.has_subgraphs:
+            traced.obstacle = self._give_up(Reason("it trains through a higher-order operator"))
+        elif not record.captures:
+            if is_measured:
+                record.needed_bytes = max(recording.allocated_bytes(device) - before, 0)
+            block = casts.Block.current(device)
+            sharing = block and partial(
+                block.is_used_by_others, block.spans[-1], self._weights(args)
+            )
+            for node in nodes:
+                node.register_prehook(
+                    partial(_see_backward, weakref.ref(self), weakref.ref(record), sharing)
+                )
+        return results
+
+    def _give_up(self, reason: Reason) -> Reason:
+        if not self.refusal:
+            hint(self._counts, reason, self._log_level)
+        self.refusal = reason
+        self._cache.records.clear()
+        return reason
+
+
+def _see_backward(
+    replayed: "weakref.ref[Replayed]",
+    reference: "weakref.ref[cache.Record]",
+    shares_casts: Callable[[], bool] | None,
+    _: object,
+) -> None:
+    if (owner := replayed()) is None or (record := reference()) is None:
+        return
+    if torch.is_grad_enabled():
+        owner._give_up(NEEDS_CREATE_GRAPH)
+    elif not record.has_backward and shares_casts and shares_casts():
+        owner._give_up(Reason("code outside it uses one of its weights under autocast"))
+    record.has_backward = True
+
+
+def retried(call: Callable[[], Any], writes_nothing: bool, device: torch.device) -> Any:
+    """If memory runs out, the graphs give theirs up, and a call that wrote nothing starts again."""
+    contexts, rewind = Contexts(), recording.rewinder(device)
+    try:
+        return call()
+    except torch.OutOfMemoryError:
+        if not cache.run_out_of_memory(device) or not writes_nothing or not rewind():
+            raise
+    contexts.restore()
+    return call()
+
+
+def _new_bytes(results: Sequence[Tensor], args: Sequence[Any]) -> int:
+    """The size of the results that are not views of arguments."""
+    given = (x.untyped_storage() for x in args if isinstance(x, Tensor))
+    return sum(x.nbytes() for x in {x.untyped_storage() for x in results}.difference(given))

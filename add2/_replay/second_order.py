@@ -1,0 +1,96 @@
+"""A backward pass with `create_graph=True`, through a call that has already been replayed.
+
+The gradients are computed by the capture's own autograd graph, whose nodes the program's graph
+cannot reach. So one node stands for that computation. What its backward pass sends into the
+forward nodes is kept for the replay's node, which runs later and passes it on.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from . import engine, recording
+from .backward import Found, Given, copied_out, regrouped
+from .engine import Edge
+from .inner import InnerGraph
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: "FirstOrder", *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.first = first
+        ctx.set_materialize_grads(False)
+        outputs = copied_out([x.detach() for x in first.flat], {})
+        pairs = zip(outputs, first.flat, strict=True)
+        ctx.mark_non_differentiable(*(x for x, inner in pairs if not inner.requires_grad))
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
+        return None, *ctx.first.backward(given)
+
+
+class FirstOrder:
+    """`running` lends the saved tensors. `keep` takes what is due to the forward nodes."""
+
+    def __init__(
+        self,
+        graph: InnerGraph,
+        device: torch.device,
+        running: Callable[[], AbstractContextManager[None]],
+        keep: Callable[[GradientEdge, Tensor], None],
+    ) -> None:
+        self._graph, self._device, self._running, self._keep = graph, device, running, keep
+
+    def gradients(
+        self,
+        given: Given,
+        more_roots: Sequence[tuple[Any, Tensor]],
+        token: Tensor,
+        leaves: dict[Edge, Tensor],
+    ) -> Found:
+        """`token` is an output of the replay's node. `leaves` are the program's, by inner edge."""
+        graph, present = self._graph, {i: x for i, x in enumerate(given) if x is not None}
+        seeds = {i: x.detach().requires_grad_(x.requires_grad) for i, x in present.items()}
+        roots = [*more_roots, *((graph.roots[i], x) for i, x in seeds.items())]
+        with self._running(), recording.on_side_stream(self._device):
+            self._seeds = [get_gradient_edge(x)[:2] for x in seeds.values() if x.requires_grad]
+            found = graph.gradients(roots, [True] * len(graph.sources))
+        self.flat = [*itertools.chain(*found)]
+
+        forward_nodes = set(graph.nodes)
+        nodes = engine.nodes_behind((x.grad_fn for x in self.flat), stop=forward_nodes)
+        self._crossings = {
+            use: edge
+            for edge, uses in engine.uses_by_edge(nodes).items()
+            if edge[0] in forward_nodes
+            for use in uses
+        }
+        self._leaf_uses = [use for use, edge in self._crossings.items() if edge in leaves]
+        inputs = [x for x in present.values() if x.requires_grad]
+        inputs += [leaves[self._crossings[use]] for use in self._leaf_uses]
+        flat = _Gradients.apply(self, token, *inputs) if self.flat else ()
+        return regrouped(flat, [len(x) for x in found])
+
+    def backward(self, given: Given) -> list[Tensor | None]:
+        pairs = zip(self.flat, given, strict=True)
+        roots = [(x, gradient) for x, gradient in pairs if gradient is not None and x.requires_grad]
+        targets = [*self._seeds, *dict.fromkeys(self._crossings.values())]
+        with self._running():
+            with recording.on_side_stream(self._device):
+                sums, taken = engine.differentiate(roots, targets, self._crossings)
+            copies = copied_out([*sums[: len(self._seeds)], *taken.values()], {})
+        taken = dict(zip(taken, copies[len(self._seeds) :], strict=True))
+        for_leaves = [taken.pop(use, None) for use in self._leaf_uses]
+        for use, gradient in taken.items():
+            self._keep(GradientEdge(*self._crossings[use]), gradient)
+        # The token's gradient makes the engine run the replay's node on this device's thread.
+        for_token = torch.empty(0, dtype=torch.float32, device=self._device)
+        return [for_token, *copies[: len(self._seeds)], *for_leaves]

@@ -1,0 +1,333 @@
+"""`fuse(model, replay=True)` in real training loops: eager's bits, and which calls are replayed."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from programs import STEPS_TO_REPLAY, WIDTH, Block, Model, assert_as_eager, reasons, replays
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from add2._regions import region
+from add2._replay import training
+
+pytestmark = pytest.mark.filterwarnings("error:add2")
+ALL = (3, 3)  # Each block's forward and backward pass.
+
+
+def after_warm_up(event, device, make=Model, autocast=False):
+    """The replays of `event`, and then those of a plain step."""
+
+    def program(loop):
+        def step():
+            with loop.autocast(autocast):
+                loss = loop.loss()
+            loss.backward()
+            loop.update()
+
+        for _ in range(STEPS_TO_REPLAY + 1):
+            step()
+        assert not loop.replays or min(replays()) > 0, reasons()
+        event(loop)
+        loop.update()
+        during = replays()
+        step()
+        return during, replays()
+
+    return assert_as_eager(program, device, make)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_accumulate(autocast, device):
+    def event(loop):
+        for _ in range(2):
+            with loop.autocast(autocast):
+                loss = loop.loss()
+            loss.backward()
+
+    assert after_warm_up(event, device, autocast=autocast) == ((6, 6), ALL)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_two_forward_passes_before_one_backward(autocast, device):
+    """Under autocast they share their casts: first with a call that is not replayed, then not."""
+
+    def event(loop):
+        for _ in range(3):
+            with loop.autocast(autocast):
+                loss = loop.loss() + loop.loss()
+            loss.backward()
+
+    assert after_warm_up(event, device, autocast=autocast) == ((15, 15), ALL)
+
+
+def test_backward_passes_in_any_order_and_more_than_once(device):
+    def event(loop):
+        for _ in range(3):
+            first, second = loop.loss(), loop.loss()
+            first.backward(retain_graph=True)
+            second.backward()
+            first.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            first.backward()
+
+    assert after_warm_up(event, device) == ((15, 24), ALL)
+
+
+def test_shapes_share_memory_but_not_while_one_awaits_its_backward_pass(device):
+    def event(loop):
+        for _ in range(STEPS_TO_REPLAY + 1):
+            loop.loss(loop.batch(4)).backward()
+        assert replays() == (ALL if loop.replays else (0, 0))
+        (loop.loss() + loop.loss(loop.batch(4))).backward()
+        (loop.loss(loop.batch(4)) + loop.loss()).backward()
+
+    assert after_warm_up(event, device) == ((6, 6), ALL)
+
+
+def test_a_short_batch_and_a_forward_pass_that_is_dropped(device):
+    def event(loop):
+        loop.loss(loop.batch(3)).backward()
+        loop.loss()
+
+    assert after_warm_up(event, device) == ((3, 0), ALL)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_between_the_two_passes(mode, device):
+    def event(loop):
+        loss = loop.loss()
+        loop.model.eval()
+        with mode():
+            loop.see([loop.model(loop.batch()) for _ in range(STEPS_TO_REPLAY + 2)])
+        loop.model.train()
+        loss.backward()
+
+    assert after_warm_up(event, device) == ((9, 3), ALL)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints(reentrant, device):
+    def program(loop):
+        loop.steps(call=partial(checkpoint, use_reentrant=reentrant))
+        return replays()
+
+    assert assert_as_eager(program, device) == ((12, 6) if reentrant else (0, 0))
+    assert reentrant or "saved-tensor hooks" in reasons()[0].text
+
+
+def test_a_gradient_scaler_skips_an_overflow(device):
+    def program(loop):
+        scaler = torch.amp.GradScaler(device, init_scale=4)
+        for step in range(STEPS_TO_REPLAY + 3):
+            with torch.autocast(device, torch.float16):
+                loss = loop.loss()
+            scaler.scale(loss * (1e9 if step == STEPS_TO_REPLAY + 1 else 1)).backward()
+            scaler.step(loop.optimizer)
+            scaler.update()
+            loop.optimizer.zero_grad()
+        return scaler.get_scale(), replays()
+
+    assert assert_as_eager(program, device) == (2, (9, 9))
+
+
+def triple(module, args, result):
+    return result * 3
+
+
+# Each changes the middle block, and returns a function that undoes the change.
+CHANGES = {
+    "attribute": lambda x: setattr(x, "scale", 2.0) or partial(setattr, x, "scale", 0.5),
+    "eval": lambda x: x.norm.eval().train,
+    "frozen": lambda x: x.up.weight.requires_grad_(False).requires_grad_,
+    "hook": lambda x: x.register_forward_hook(triple).remove,
+    "inner hook": lambda x: x.up.register_forward_hook(triple).remove,
+    "pre-hook": lambda x: x.up.register_forward_pre_hook(lambda _, args: args[0] * 2).remove,
+    "backward hook": lambda x: (
+        x.up.register_full_backward_hook(lambda _, g, __: (g[0] * 2,)).remove
+    ),
+    "backward pre-hook": lambda x: (
+        x.up.register_full_backward_pre_hook(lambda _, g: (g[0] * 2,)).remove
+    ),
+    "forward": lambda x: (
+        setattr(x.norm, "forward", torch.sin) or partial(delattr, x.norm, "forward")
+    ),
+}
+
+
+def test_a_change_takes_effect_at_once(device):
+    def event(loop):
+        for name, change in CHANGES.items():
+            undo = change(loop.model.blocks[1])
+            loop.steps(1)
+            assert not loop.replays or replays() == (2, 2), name
+            undo()
+            loop.steps(1)
+            assert not loop.replays or replays() == ALL, name
+            for x in regions_of(loop):  # Or two changes would count as one that has lasted.
+                for history in x._histories.values():
+                    history.misses = 0
+
+    assert after_warm_up(event, device)[1] == ALL
+
+
+def regions_of(loop):
+    return [x for block in loop.model.blocks if (x := region._regions.get(id(block)))]
+
+
+def test_a_change_that_lasts_is_replayed_too(device):
+    def event(loop):
+        CHANGES["frozen"](loop.model.blocks[1])
+        loop.steps(STEPS_TO_REPLAY + 2)
+
+    assert after_warm_up(event, device)[1] == ALL
+
+
+def test_global_hooks_and_a_patched_class(device, monkeypatch):
+    def event(loop):
+        with nn.modules.module.register_module_forward_hook(triple):
+            loop.loss().backward()
+        assert replays() == (0, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.BatchNorm1d, "forward", lambda self, x: x * 2)
+            loop.loss().backward()
+
+    assert after_warm_up(event, device) == ((0, 0), ALL)
+
+
+def test_hooks_on_tensors_and_gradients_of_parts(device):
+    def event(loop):
+        def call(block, *args):
+            result = block(*args)
+            result.register_hook(lambda x: loop.see(x) or x * 2)
+            results.append(result)
+            return result
+
+        results, weight = [], loop.model.blocks[0].up.weight
+        with weight.register_hook(lambda x: loop.see(x) or x * 3):
+            loss = loop.loss(call=call)
+            loop.see(torch.autograd.grad(loss, [results[1], weight], retain_graph=True))
+            # An input that is a root has a gradient before the block adds its own.
+            torch.autograd.backward([loss, results[0]], [None, loop.batch()], retain_graph=True)
+            results[2].sum().backward()  # This gradient is expanded from one element.
+
+    assert after_warm_up(event, device) == ((3, 9), ALL)
+
+
+def test_weights_that_are_loaded_or_replaced(device):
+    def event(loop):
+        state = {k: x + 1 for k, x in copy.deepcopy(loop.model.state_dict()).items()}
+        loop.model.load_state_dict(state)
+        loop.steps(1)
+        weight = loop.model.blocks[0].up.weight
+        weight.data = weight.data * 0.5
+        loop.steps(2)
+
+    assert after_warm_up(event, device)[1] == ALL
+
+
+def test_weights_that_move_between_the_two_passes(device):
+    """As FSDP's do."""
+
+    def event(loop):
+        loss, weight = loop.loss(), loop.model.blocks[1].down.weight
+        values, storage = weight.detach().clone(), weight.untyped_storage()
+        storage.resize_(0)
+        loop.squatters = [torch.full_like(values, torch.nan) for _ in range(8)]
+        storage.resize_(values.nbytes)
+        weight.data.copy_(values)
+        loss.backward()
+
+    assert after_warm_up(event, device)[0][0] == 3
+
+
+@pytest.mark.parametrize("victim", ["weight", "input"])
+def test_a_saved_tensor_that_is_overwritten_is_an_error(victim, device):
+    def event(loop):
+        block, x = loop.model.blocks[0], loop.batch().requires_grad_() * 1
+        result = block(x, x.sin().detach().requires_grad_() * 1)
+        with torch.no_grad():
+            (block.up.weight if victim == "weight" else x).mul_(0.5)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(result.sum(), x)
+
+    assert after_warm_up(event, device) == ((1, 0), ALL)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_create_graph_after_a_replay(autocast, device, caplog):
+    def event(loop):
+        with loop.autocast(autocast):
+            loss = loop.loss()
+        weights = list(loop.model.stem.parameters())
+        gradients = torch.autograd.grad(loss, weights, create_graph=True)
+        loop.see(gradients)
+        loop.update = lambda: None  # The comparison of the second derivative is not of bits.
+        penalty = loss + sum(x.square().sum() for x in gradients)
+        found.append(torch.autograd.grad(penalty, list(loop.model.parameters())))
+
+    found = []
+    training._warn_of_order.cache_clear()
+    assert after_warm_up(event, device, autocast=autocast) == ((3, 0), (0, 0))
+    torch.testing.assert_close(*found, **({"rtol": 0.05, "atol": 0.05} if autocast else {}))
+    assert caplog.text.count("create_graph=True") == 1
+    print("EXACT", [torch.equal(*x) for x in zip(*found)])
+
+
+def test_a_loop_that_always_has_create_graph_is_never_replayed(device):
+    def program(loop):
+        for _ in range(STEPS_TO_REPLAY + 2):
+            x = loop.batch().requires_grad_()
+            torch.autograd.grad(loop.loss(x), x, create_graph=True)[0].square().sum().backward()
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device) == (0, 0)
+    assert any("create_graph" in x.text for x in reasons())
+
+
+def test_a_weight_that_other_code_casts_too_is_not_replayed(device):
+    def program(loop):
+        for _ in range(STEPS_TO_REPLAY + 2):
+            with loop.autocast():
+                loss = loop.loss() + F.linear(loop.batch(), loop.model.blocks[0].up.weight).mean()
+            loss.backward()
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device) == (4, 4)
+
+
+def test_a_block_that_is_called_in_a_loop_under_autocast(device):
+    def make():
+        model = Model()
+        model.blocks = nn.ModuleList([Block()] * 3)
+        return model
+
+    def program(loop):
+        for _ in range(7):
+            replays()
+            with loop.autocast():
+                loss = loop.loss()
+            loss.backward()
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device, make) == ALL, reasons()
+
+
+def test_a_small_module_is_replayed_whole_with_a_leaf_as_its_input(device):
+    def make():
+        return nn.Sequential(*(x for _ in range(4) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+
+    def program(loop):
+        for _ in range(STEPS_TO_REPLAY + 2):
+            with loop.autocast():
+                loss = loop.loss(x := loop.batch().requires_grad_())
+            loss.backward()
+            loop.see(x.grad)
+        return replays()
+
+    assert assert_as_eager(program, device, make) == (2, 2)
