@@ -100,6 +100,10 @@ def _signature_of(value: Any) -> Hashable:
     return tuple(map(_signature_of, value[:4])) if type(value) in (tuple, list) else None
 
 
+def _size_of(args: Any, kwargs: Any) -> int:
+    return sum(x.numel() for x in (*args, *kwargs.values()) if isinstance(x, Tensor)) or 1
+
+
 def _counts_of(kind: type[nn.Module]) -> Counts:
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return counts_of(kind.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
@@ -125,6 +129,7 @@ class Region:
         # These are known once there is a trace.
         self._device: torch.device | None = None
         self._weights: set[int] = set()
+        self._largest_size = 1
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_small is None:
@@ -177,8 +182,9 @@ class Region:
             with block.real_call(self._weights) if block else contextlib.nullcontext():
                 return watch(call) if watch else call()
         except torch.OutOfMemoryError:
-            if self._device is not None:
-                cache.run_out_of_memory(self._device)
+            # The Python may have had side effects, so only the program can decide to try again.
+            for device in {x.captures[0].device for x in cache.records()}:
+                cache.run_out_of_memory(device)
             raise
         finally:
             thread.regions = outer
@@ -188,7 +194,7 @@ class Region:
     ) -> Any:
         history.misses += 1
         if history.misses == 1 and self._device is not None and torch.is_grad_enabled():
-            cache.make_room_for_eager(self._device)
+            cache.make_room_for_eager(self._device, _size_of(args, kwargs) / self._largest_size)
         # The first call is not timed, since it loads kernels and chooses algorithms.
         needed = 3 if history.stopwatch else 2
         is_free = self._waste < _FREE_WASTE and self._recent.count(signature) >= needed
@@ -265,6 +271,7 @@ class Region:
         history.misses = history.wait = 0
         history.reason, history.stopwatch = WARMING_UP, None
         self._version_count += 1
+        self._largest_size = max(self._largest_size, _size_of(args, kwargs))
         self._device = trace.graph.device
         self._weights = {id(x) for x in module.parameters()}
 

@@ -9,6 +9,7 @@ import inspect
 import random
 import traceback
 import types
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -132,7 +133,8 @@ def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
     settings = {name: x for name, x in _SETTINGS.items() if hasattr(config, name)}
     state = random.getstate()  # The bytecode draws the numbers that a graph takes from `random`.
     try:
-        with config.patch(settings):
+        with config.patch(settings), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The real call has given those that are the user's.
             torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
     except _Stop:
         pass

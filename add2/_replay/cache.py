@@ -18,6 +18,7 @@ from .capture import Capture
 MAX_GRAPHS = 1024  # In a process, of each kind: with gradients and without.
 MAX_BYTES = 512 << 20  # On a device, for the graphs without gradients.
 _INFERENCE_SHARE, _TRAINING_SHARE = 1 / 16, 1 / 3  # Of the memory that the process may use.
+_SAFETY_FACTOR = 2  # For what a step needs outside the regions.
 _MAX_CAPTURES = 32  # Of one call, which needs one for each time that it awaits a backward pass.
 _MAX_RECORDS = 256  # For each of Dynamo's graphs.
 _REPLAYS_THAT_PAY = 16  # A graph that is dropped with fewer replays was a loss.
@@ -99,17 +100,17 @@ def run_out_of_memory(device: torch.device) -> bool:
     return _drop_graphs(device)
 
 
-def make_room_for_eager(device: torch.device) -> None:
+def make_room_for_eager(device: torch.device, relative_size: float) -> None:
     """Before a call that is not replayed, and so cannot use the memory of the graphs that it skips.
 
     An error from a lack of memory would come in the midst of the user's code, too late to retry.
+    `relative_size` is that of the call's inputs, over those of the calls that are replayed.
     """
     pools = {x.pool for record in records() if record.trains for x in record.captures}
     idle = sum(x.bytes for x in pools if x.device == device and not x.pending)
-    if idle and recording.unreserved_bytes(device) < idle:
-        recording.release_cached_memory()
-        if recording.unreserved_bytes(device) < idle:
-            run_out_of_memory(device)
+    needed = idle * relative_size * _SAFETY_FACTOR
+    if needed and recording.available_bytes(device) < needed:
+        run_out_of_memory(device)
 
 
 def _budget(trains: bool, device: torch.device) -> float:

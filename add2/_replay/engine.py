@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, TypeAlias
 
@@ -16,6 +16,7 @@ from .._fused import never_compile
 Node: TypeAlias = Any
 Edge: TypeAlias = tuple[Node, int]  # An item of `next_functions`.
 Use: TypeAlias = tuple[Node, int]  # A node, and a position in its `next_functions`.
+OnTap: TypeAlias = Callable[[Use, dict[Use, Tensor]], None]
 
 
 def nodes_behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
@@ -38,7 +39,10 @@ def uses_by_edge(nodes: Iterable[Node]) -> dict[Edge, list[Use]]:
 
 
 def differentiate(
-    roots: Sequence[tuple[Any, Tensor]], targets: Sequence[Edge], tapped: Iterable[Use]
+    roots: Sequence[tuple[Any, Tensor]],
+    targets: Sequence[Edge],
+    tapped: Iterable[Use],
+    on_tap: OnTap | None = None,
 ) -> tuple[Sequence[Tensor | None], dict[Use, Tensor]]:
     """From pairs of a root and its gradient, the targets' gradients. The graph is retained.
 
@@ -50,6 +54,8 @@ def differentiate(
         position = use[1]
         if gradients[position] is not None:
             taken[use] = gradients[position]
+            if on_tap:
+                on_tap(use, taken)
         return *gradients[:position], None, *gradients[position + 1 :]
 
     if not roots or not targets:
@@ -104,6 +110,11 @@ class Pass:
     def has_only(self, edge: Edge, uses: int) -> bool:
         """Whether so many uses yield the edge's whole gradient. A leaf as a root could be any."""
         return self._use_counts[edge] == uses and all(node for node, _ in self.edges[None])
+
+    def is_first_at(self, edge: Edge, node: Node) -> bool:
+        """Whether the node is the first to give the edge a gradient."""
+        latest = max(user._sequence_nr() for user, _ in self.uses[edge])
+        return latest == node._sequence_nr() and edge not in self.edges[None]
 
 
 @functools.cache

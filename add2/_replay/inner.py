@@ -81,7 +81,10 @@ class InnerGraph:
         ]
 
     def gradients(
-        self, roots: Sequence[tuple[Any, Tensor]], apart: Sequence[bool]
+        self,
+        roots: Sequence[tuple[Any, Tensor]],
+        apart: Sequence[bool],
+        on_tap: engine.OnTap | None = None,
     ) -> list[list[Tensor]]:
         """For each source its gradient, or if it is `apart`, the gradient of each of its uses."""
         tapped = [
@@ -90,7 +93,7 @@ class InnerGraph:
             if is_apart
             for use in x.uses
         ]
-        sums, taken = engine.differentiate(roots, [x.edge for x in self.sources], tapped)
+        sums, taken = engine.differentiate(roots, [x.edge for x in self.sources], tapped, on_tap)
         found = []
         for source, total in zip(self.sources, sums, strict=True):
             parts = [taken[use] for use in source.uses if use in taken]

@@ -114,10 +114,15 @@ def usable_bytes(device: torch.device) -> float:
     return memory * torch.cuda.get_per_process_memory_fraction(device)
 
 
-def unreserved_bytes(device: torch.device) -> float:
-    """What the allocator could still get from the device."""
-    reserved = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"]
-    return min(torch.cuda.mem_get_info(device)[0], usable_bytes(device) - reserved)
+def available_bytes(device: torch.device) -> float:
+    """What tensors outside the graphs could still get: free memory, and the allocator's cache."""
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (
+        counts[x]["all"]["current"] for x in ("reserved_bytes", "allocated_bytes")
+    )
+    pools = (pool for known in _pools.values() for x in known if (pool := x()))
+    cached = max(reserved - allocated - sum(x.bytes for x in pools if x.device == device), 0)
+    return cached + min(torch.cuda.mem_get_info(device)[0], usable_bytes(device) - reserved)
 
 
 # ---- Threads, random numbers and time

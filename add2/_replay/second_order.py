@@ -3,6 +3,10 @@
 The gradients are computed by the capture's own autograd graph, whose nodes the program's graph
 cannot reach. So one node stands for that computation. What its backward pass sends into the
 forward nodes is kept for the replay's node, which runs later and passes it on.
+
+The sums of a second derivative then have eager's order, provided that the engine runs all nodes
+that the first pass made before those of the forward pass. It may not on a GPU, whose thread numbers
+its nodes apart.
 """
 
 import itertools
@@ -17,7 +21,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from . import engine, recording
 from .backward import Found, Given, copied_out, regrouped
-from .engine import Edge
+from .engine import Edge, Use
 from .inner import InnerGraph
 
 
@@ -54,15 +58,20 @@ class FirstOrder:
         given: Given,
         more_roots: Sequence[tuple[Any, Tensor]],
         token: Tensor,
-        leaves: dict[Edge, Tensor],
+        handles: dict[Edge, Tensor],
+        are_first: Sequence[bool],
     ) -> Found:
-        """`token` is an output of the replay's node. `leaves` are the program's, by inner edge."""
+        """`token` is an output of the replay's node.
+
+        `handles` lead to the program's own nodes for the inner edges of arguments and outputs.
+        `are_first` tells for each source whether it has no gradient yet.
+        """
         graph, present = self._graph, {i: x for i, x in enumerate(given) if x is not None}
         seeds = {i: x.detach().requires_grad_(x.requires_grad) for i, x in present.items()}
         roots = [*more_roots, *((graph.roots[i], x) for i, x in seeds.items())]
         with self._running(), recording.on_side_stream(self._device):
             self._seeds = [get_gradient_edge(x)[:2] for x in seeds.values() if x.requires_grad]
-            found = graph.gradients(roots, [True] * len(graph.sources))
+            found = graph.gradients(roots, [True] * len(graph.sources), self._marker(are_first))
         self.flat = [*itertools.chain(*found)]
 
         forward_nodes = set(graph.nodes)
@@ -73,11 +82,34 @@ class FirstOrder:
             if edge[0] in forward_nodes
             for use in uses
         }
-        self._leaf_uses = [use for use, edge in self._crossings.items() if edge in leaves]
+        self._handled = [use for use, edge in self._crossings.items() if edge in handles]
         inputs = [x for x in present.values() if x.requires_grad]
-        inputs += [leaves[self._crossings[use]] for use in self._leaf_uses]
+        inputs += [handles[self._crossings[use]] for use in self._handled]
         flat = _Gradients.apply(self, token, *inputs) if self.flat else ()
         return regrouped(flat, [len(x) for x in found])
+
+    def _marker(self, are_first: Sequence[bool]) -> engine.OnTap:
+        """Makes a node wherever eager makes one to add a gradient to those before it.
+
+        The real additions come later, outside. These nodes give the terms that they send back
+        their place in the order.
+        """
+        waiting: dict[Edge, list[Use]] = {x.edge: [] for x in self._graph.sources}
+        are_empty = {
+            x.edge for x, is_first in zip(self._graph.sources, are_first, strict=True) if is_first
+        }
+
+        def mark(use: Use, taken: dict[Use, Tensor]) -> None:
+            edge = use[0].next_functions[use[1]]
+            waiting[edge].append(use)
+            if edge in are_empty:
+                are_empty.remove(edge)
+                return
+            while waiting[edge]:
+                added = waiting[edge].pop()
+                taken[added] = torch.ops.aten.alias(taken[added])
+
+        return mark
 
     def backward(self, given: Given) -> list[Tensor | None]:
         pairs = zip(self.flat, given, strict=True)
@@ -88,9 +120,9 @@ class FirstOrder:
                 sums, taken = engine.differentiate(roots, targets, self._crossings)
             copies = copied_out([*sums[: len(self._seeds)], *taken.values()], {})
         taken = dict(zip(taken, copies[len(self._seeds) :], strict=True))
-        for_leaves = [taken.pop(use, None) for use in self._leaf_uses]
+        for_handles = [taken.pop(use, None) for use in self._handled]
         for use, gradient in taken.items():
             self._keep(GradientEdge(*self._crossings[use]), gradient)
         # The token's gradient makes the engine run the replay's node on this device's thread.
         for_token = torch.empty(0, dtype=torch.float32, device=self._device)
-        return [for_token, *copies[: len(self._seeds)], *for_leaves]
+        return [for_token, *copies[: len(self._seeds)], *for_handles]

@@ -99,6 +99,11 @@ class TrainingCapture(Capture):
         self.saved_results = [
             i for i, x in enumerate(results) if isinstance(x, Tensor) and address(x) in saved
         ]
+        # A second derivative needs a way to the nodes of these, but not their values.
+        self.handled_copies = [i for i in self.saved_copies if i in self.inputs]
+        self.handled_results = [i for i in self.saved_results if i in self.outputs]
+        handled = [own[i] for i in self.handled_copies] + [results[i] for i in self.handled_results]
+        self._blanks = [x.detach().new_empty(()).expand(x.shape) for x in handled]
         self._placement = C.placement([own[i] for i in self.saved_in_place], 0)
         self._owners = self.saved.let_go(in_place, self.device)
         self.pool.allocated.add(self._number)
@@ -133,8 +138,13 @@ class TrainingCapture(Capture):
     def replay(self, args: Sequence[Any], memories: list[Tensor]) -> Sequence[Any]:
         call = _Call(self, args, memories)
         token = _Replay.apply(call, *[args[i] for i in self.inputs])[-1]
+        node = token.grad_fn
+        for saved, blank in zip(
+            reversed(node._raw_saved_tensors), reversed(self._blanks), strict=False
+        ):
+            saved.register_hooks(lambda _, blank=blank: blank, lambda x: x)
         if call.block:
-            call.block.add_replay(token.grad_fn, [(args[i], dtype) for i, dtype in self.casts])
+            call.block.add_replay(node, [(args[i], dtype) for i, dtype in self.casts])
         return call.take_results()
 
     def begin_call(self) -> None:
@@ -216,7 +226,12 @@ class _Call:
         bases = [x if x._base is None else x._base for x in watched if not x.is_inference()]
         self._versions = [(weakref.ref(x), x._version) for x in bases]
         token = torch.empty(0, dtype=torch.float32, device=capture.device)
-        ctx.save_for_backward(token, *[args[i] for i in capture.saved_in_place])
+        ctx.save_for_backward(
+            token,
+            *[args[i] for i in capture.saved_in_place],
+            *[args[i] for i in capture.handled_copies],
+            *[self._results[i] for i in capture.handled_results],
+        )
         return *[self._results[i] for i in capture.outputs], token
 
     def take_results(self) -> list[Any]:
@@ -225,12 +240,13 @@ class _Call:
         return results
 
     def backward(self, ctx: Any, given: Given) -> list[Tensor | None]:
-        token, *saved = ctx.saved_tensors  # This raises as eager would for the weights.
-        self._check_versions()
         capture = self._capture
+        token, *tensors = ctx.saved_tensors  # This raises as eager would for the weights.
+        saved = tensors[: len(capture.saved_in_place)]
+        self._check_versions()
         more_roots = self._more_roots.pop(torch._C._current_graph_task_id(), [])
         if torch.is_grad_enabled():
-            found = self._differentiable_gradients(ctx, given, more_roots, token, saved)
+            found = self._differentiable_gradients(ctx, given, more_roots, token, tensors)
         else:
             apart = self._sources_kept_apart(ctx)
             with self._running(saved):
@@ -289,24 +305,38 @@ class _Call:
         return gradients
 
     def _differentiable_gradients(
-        self, ctx: Any, given: Given, more_roots: list[Any], token: Tensor, saved: list[Tensor]
+        self, ctx: Any, given: Given, more_roots: list[Any], token: Tensor, tensors: list[Tensor]
     ) -> Found:
         capture = self._capture
         _warn_of_order(capture.counts.name)
         capture.refusal, self._is_differentiated_twice = NEEDS_CREATE_GRAPH, True
-        firsts = itertools.accumulate(capture.widths, initial=0)
-        leaves = {
-            source.edge: node.variable
-            for source, first in zip(capture.graph.sources, firsts, strict=False)
-            if not source.cast and hasattr(node := ctx.next_functions[first][0], "variable")
+        graph, positions = capture.graph, capture.saved_in_place + capture.handled_copies
+        saved, arguments = (
+            tensors[: len(capture.saved_in_place)],
+            dict(zip(positions, tensors, strict=False)),
+        )
+        handles = {
+            x.edge: arguments[x.position]
+            for x in graph.sources
+            if x.position in arguments and not x.cast
         }
+        for i, x in zip(capture.handled_results, tensors[len(positions) :], strict=True):
+            handles[graph.roots[capture.outputs.index(i)][:2]] = x
+        running, firsts = (
+            engine.Pass.through(ctx),
+            itertools.accumulate(capture.widths[:-1], initial=0),
+        )
+        are_first = [
+            bool(x.cast) or not running or running.is_first_at(ctx.next_functions[first], ctx)
+            for x, first in zip(graph.sources, firsts, strict=False)
+        ]
 
         def keep(edge: GradientEdge, gradient: Tensor) -> None:
             task = torch._C._current_graph_task_id()
             self._more_roots.setdefault(task, []).append((edge, gradient))
 
         first_order = FirstOrder(capture.graph, capture.device, lambda: self._running(saved), keep)
-        return first_order.gradients(given, more_roots, token, leaves)
+        return first_order.gradients(given, more_roots, token, handles, are_first)
 
 
 @functools.cache

@@ -127,7 +127,7 @@ _REPLACEMENTS = {
     "current_stream": lambda device: 0,
     "allocated_bytes": lambda device: 0,
     "usable_bytes": lambda device: 1 << 36,
-    "unreserved_bytes": lambda device: 1 << 36,
+    "available_bytes": lambda device: 1 << 36,
     "rewinder": _rewinder,
     "on_side_stream": lambda device: nullcontext(),
     "run_alone": lambda function, args: function(*args),  # Nobody waits for the CPU's compiler.

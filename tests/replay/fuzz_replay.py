@@ -94,6 +94,7 @@ class Run:
     def __init__(self, seed, device, is_replayed):
         self._draw = draw = random.Random(seed)
         self._loop = Loop(device, is_replayed, draw_model(draw))
+        self._has_attention = "attention" in dict(self._loop.model.blocks[0].recipe)
         self._dtype = draw.choice([None, None, torch.bfloat16, torch.float16])
         self._scaler = torch.amp.GradScaler(device, 4, enabled=self._dtype == torch.float16)
         self._rows, self._undo, self.events = 8, [], []
@@ -136,10 +137,12 @@ class Run:
         self.plain()
 
     def create_graph(self):
-        """The second derivative is left out of the comparison, since its order may differ."""
         weights = [x for x in self._loop.model.parameters() if x.requires_grad]
         (loss,) = self._losses()
-        self._loop.see(torch.autograd.grad(loss, weights, create_graph=True, allow_unused=True))
+        found = torch.autograd.grad(loss, weights, create_graph=True, allow_unused=True)
+        self._loop.see(found)
+        if not self._has_attention:  # Its kernels have no second derivative.
+            loss = loss + 0.01 * sum(x.square().mean() for x in found if x is not None)
         loss.backward()
 
     def some_gradients(self):

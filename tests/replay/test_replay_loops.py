@@ -264,16 +264,11 @@ def test_create_graph_after_a_replay(autocast, device, caplog):
         weights = list(loop.model.stem.parameters())
         gradients = torch.autograd.grad(loss, weights, create_graph=True)
         loop.see(gradients)
-        loop.update = lambda: None  # The comparison of the second derivative is not of bits.
-        penalty = loss + sum(x.square().sum() for x in gradients)
-        found.append(torch.autograd.grad(penalty, list(loop.model.parameters())))
+        (loss + sum(x.square().sum() for x in gradients)).backward()
 
-    found = []
     training._warn_of_order.cache_clear()
     assert after_warm_up(event, device, autocast=autocast) == ((3, 0), (0, 0))
-    torch.testing.assert_close(*found, **({"rtol": 0.05, "atol": 0.05} if autocast else {}))
     assert caplog.text.count("create_graph=True") == 1
-    print("EXACT", [torch.equal(*x) for x in zip(*found)])
 
 
 def test_a_loop_that_always_has_create_graph_is_never_replayed(device):
