@@ -42,7 +42,8 @@ def _library(namespace: str) -> Any:
 
 def _kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
     operator, handler = lookup_op(name), _thread.handler
-    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+    # The call has been through `__torch_function__` already.
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS), torch._C.DisableTorchFunction():
         return handler(operator, args, kwargs) if handler else operator(*args, **kwargs)
 
 

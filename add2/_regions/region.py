@@ -9,7 +9,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -95,7 +95,7 @@ def region_of(module: nn.Module, is_block: bool) -> "Region":
 
 
 def _signature_of(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
+    if type(value) is Tensor and not value.is_nested:
         return value.shape
     return tuple(map(_signature_of, value[:4])) if type(value) in (tuple, list) else None
 
@@ -267,7 +267,8 @@ class Region:
             raise NotReplayable(f"its trace failed: {error!r}".split("\n")[0]) from None
         self._shared.traces.add(trace)
         replayed = Replayed(trace.graph, self._counts)
-        history.versions.insert(0, _Version(trace, replayed, trace.around(replayed)))
+        valid = [x for x in history.versions if x.trace.is_valid()]
+        history.versions = [_Version(trace, replayed, trace.around(replayed)), *valid]
         history.misses = history.wait = 0
         history.reason, history.stopwatch = WARMING_UP, None
         self._version_count += 1

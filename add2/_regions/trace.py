@@ -1,7 +1,6 @@
 """Dynamo's trace of one call of a module: its graph, its guards and the bytecode around the graph.
 
-The trace is taken out of Dynamo's cache, so that the caller decides when to trace again, and so
-that a call costs only the guards.
+Its guards and its bytecode are called directly, so that the caller decides when to trace again.
 """
 
 import builtins
@@ -10,6 +9,7 @@ import random
 import traceback
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -39,6 +39,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "caching_precompile": False,
 }
+_OF_EXISTING_OBJECTS = AttributeMutationExisting, ValueMutationExisting
 
 
 class _Stop(BaseException):
@@ -74,9 +75,7 @@ def _find_side_effect(effects: Any) -> str | None:
     if effects.tensor_hooks or effects.save_for_backward:
         return "it registers a hook on a tensor"
     for variable in effects._get_modified_vars():
-        if not isinstance(
-            variable.mutation_type, AttributeMutationExisting | ValueMutationExisting
-        ):
+        if not isinstance(variable.mutation_type, _OF_EXISTING_OBJECTS):
             continue
         name = variable.source.name if variable.source else "an object"
         owner = variable.value if isinstance(variable, UserDefinedObjectVariable) else None
@@ -90,6 +89,29 @@ def _find_side_effect(effects: Any) -> str | None:
     return None
 
 
+class _Methods:
+    """A guard that Dynamo lacks: that no method has been replaced on the class of a module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        classes = {base for x in module.modules() for base in type(x).__mro__}
+        self._members = [vars(x) for x in classes - {nn.Module, object}]
+        self._functions, self._ids = self._functions_now(), self._ids_now()
+
+    def _ids_now(self) -> list[int]:
+        return [id(x) for members in self._members for x in members.values()]
+
+    def _functions_now(self) -> list[Any]:
+        found = (x for members in self._members for x in members.values())
+        return [x for x in found if callable(x) or isinstance(x, property | classmethod)]
+
+    def hold(self) -> bool:
+        if (ids := self._ids_now()) != self._ids:  # Pickling, for one, adds plain data to a class.
+            if [*map(id, self._functions_now())] != [*map(id, self._functions)]:
+                return False
+            self._ids = ids
+        return True
+
+
 class Trace:
     """Equal blocks share one. Tracing runs no operator, and none of the module's Python."""
 
@@ -97,30 +119,26 @@ class Trace:
         # Dynamo keeps its cache on the code, and puts what the bytecode needs into the globals.
         names = {"__builtins__": builtins, "__name__": __name__, "torch": torch, "_Stop": _Stop}
         function, backend = types.FunctionType(_call.__code__.replace(), names), _Backend()
-        try:
-            _run_dynamo(function, backend, module, args, kwargs)
-            entries = _debug_get_cache_entry_list(function.__code__)
-            if backend.traced is None or len(entries) != 1:
-                raise NotReplayable("Dynamo made no graph of it")
-            if backend.side_effect:
-                raise NotReplayable(backend.side_effect)
-            self.graph, backend.traced = backend.traced, None
-            self._code, self._guards = entries[0].code, entries[0].guard_manager.root
-            self._names = dict(names)
-            self._keep = entries[0].guard_manager, entries[0].code
-        finally:
-            remove_from_cache(function.__code__)
-        # Dynamo does not guard against a method that is replaced on its class.
-        classes = {base for x in module.modules() for base in type(x).__mro__}
-        self._classes = [vars(x) for x in classes - {nn.Module, object}]
-        self._members = self._members_now()
+        self._key = function.__code__
+        weakref.finalize(self, remove_from_cache, self._key).atexit = False
+        _run_dynamo(function, backend, module, args, kwargs)
+        entries = _debug_get_cache_entry_list(self._key)
+        if backend.traced is None or len(entries) != 1:
+            raise NotReplayable("Dynamo made no graph of it")
+        if backend.side_effect:
+            raise NotReplayable(backend.side_effect)
+        self.graph, backend.traced = backend.traced, None
+        self._code, self._guards, self._names = entries[0].code, entries[0].guard_manager, names
+        self._methods = _Methods(module)
 
-    def _members_now(self) -> list[list[Any]]:
-        return [[*x.values()] for x in self._classes]
+    def is_valid(self) -> bool:
+        """Dynamo withdraws a trace on `reset`, or when an object that a guard knows is freed."""
+        entries = _debug_get_cache_entry_list(self._key)
+        return bool(entries) and entries[0].guard_manager is self._guards
 
     def holds(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         arguments = {"module": module, "args": args, "kwargs": kwargs}
-        return self._guards.check(arguments) and self._members_now() == self._members
+        return self.is_valid() and self._guards.root.check(arguments) and self._methods.hold()
 
     def around(self, graph: Callable[..., Any]) -> Call:
         """The traced call, with `graph` in the place of Dynamo's graph."""

@@ -85,7 +85,7 @@ class BackwardGraph:
         wide = [torch.empty_like(x, dtype=torch.float32) for x in narrow]
         memories = self._results.allocate()
         for i, seed in self._seeds.items():
-            seed.copy_(distinct(given[i]))  # type: ignore[arg-type]
+            seed.copy_(distinct(given[i]))
         for x in saved_arguments if isinstance(self._graph, PlainGraph) else ():
             x.data_ptr()  # This makes `fuse` finish its deferred work on the tensor.
         self._graph.replay()

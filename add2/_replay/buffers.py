@@ -72,7 +72,7 @@ def borrowed(x: Tensor) -> Tensor:
     storage = torch._C._construct_storage_from_data_pointer(address(x), x.device, size)
     with torch.inference_mode(False), torch.no_grad():
         alias = torch.empty(0, dtype=x.dtype, device=x.device)
-        alias.set_(storage, x.storage_offset(), x.shape, x.stride())  # type: ignore[call-overload]
+        alias.set_(storage, x.storage_offset(), x.shape, x.stride())
         return _with_bits(alias, x.is_conj(), x.is_neg())
 
 
@@ -156,7 +156,7 @@ class Results:
         return [torch.empty_like(x) for x in self._memories]
 
     def copy_into(self, memories: list[Tensor], arguments: Any) -> list[Any]:
-        """Returns the results. `fuse` defers no read of borrowed memory, so the copy is made now."""
+        """Returns the results. The copy runs at once, as any read of borrowed memory does."""
         for batch in self._batches:
             if len(batch) == 1:
                 memories[batch[0]].copy_(self._memories[batch[0]])

@@ -30,9 +30,9 @@ def _use_under_autocast(x: Tensor, dtype: torch.dtype) -> Node:
     try:
         torch.set_autocast_enabled(x.device.type, True)
         torch.set_autocast_dtype(x.device.type, dtype)
-        with torch.enable_grad(), recording.unfused():
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                return torch.prelu(x, torch.ones(1, dtype=dtype, device=x.device)).grad_fn
+        no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with torch.enable_grad(), recording.unfused(), no_hooks:
+            return torch.prelu(x, torch.ones(1, dtype=dtype, device=x.device)).grad_fn
     finally:
         contexts.restore()
 
@@ -117,16 +117,13 @@ class Block:
                 continue
             if earlier is node:
                 break
-            if torch._C._will_engine_execute_node(earlier):  # type: ignore[attr-defined]
+            if torch._C._will_engine_execute_node(earlier):
                 self._sums[key] = total  # type: ignore[assignment]
                 return None
         return total
 
-    def is_used_by_others(self, span: range, weights: set[int]) -> bool:
-        """From a hook of a node in that span: whether unknown code may share one of its casts."""
-        running = engine.Pass.through(torch._C._current_autograd_node())
-        if running is None:
-            return True
+    def is_used_by_others(self, running: engine.Pass, span: range, weights: set[int]) -> bool:
+        """Whether unknown code shares a cast of one of the weights with the nodes of that span."""
         for (cast, _), uses in running.uses.items():
             if cast is None or not is_cast(cast):
                 continue

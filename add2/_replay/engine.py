@@ -90,7 +90,9 @@ class Pass:
     @functools.cached_property
     def edges(self) -> dict[Node, Sequence[Edge]]:
         """Each node's `next_functions`. Those of None are the roots."""
-        roots = [(x.grad_fn, x.output_nr) if isinstance(x, Tensor) else x[:2] for x in self._roots]
+        roots: list[Edge] = [
+            (x.grad_fn, x.output_nr) if isinstance(x, Tensor) else x[:2] for x in self._roots
+        ]
         found: dict[Node, Sequence[Edge]] = {None: roots}
         pending = roots.copy()
         for node, _ in pending:
@@ -111,6 +113,10 @@ class Pass:
         """Whether so many uses yield the edge's whole gradient. A leaf as a root could be any."""
         return self._use_counts[edge] == uses and all(node for node, _ in self.edges[None])
 
+    def reaches(self, edges: set[tuple[int, int]]) -> bool:
+        """Whether each gets a gradient. They are given by the sequence numbers of their nodes."""
+        return edges <= {(node._sequence_nr(), i) for node, i in self._use_counts if node}
+
     def is_first_at(self, edge: Edge, node: Node) -> bool:
         """Whether the node is the first to give the edge a gradient."""
         latest = max(user._sequence_nr() for user, _ in self.uses[edge])
@@ -130,4 +136,4 @@ def watch_passes() -> None:
             Pass._running.remove(started)
 
     never_compile(run_watched)
-    torch.autograd._engine_run_backward = run_watched  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = run_watched  # type: ignore[attr-defined,assignment]

@@ -20,6 +20,7 @@ from .engine import Edge, Use
 @dataclass
 class _Saved:
     tensor: Tensor | None
+    alias: Tensor | None = None  # It takes over when the tensor's memory is released.
     place: tuple[int, View] | None = None  # In an argument that is used where it lies.
 
 
@@ -28,6 +29,7 @@ class SavedTensors:
 
     def __init__(self) -> None:
         self._all: list[_Saved] = []
+        self._allocated: list[_Saved] = []
         self.arguments: Mapping[int, Tensor] = {}  # Set while the graph runs.
 
     def pack(self, x: Tensor) -> _Saved:
@@ -42,18 +44,22 @@ class SavedTensors:
     def tensors(self) -> list[Tensor]:
         return [x.tensor for x in self._all if x.tensor is not None]
 
-    def let_go(self, in_place: Mapping[int, Tensor], device: torch.device) -> list[Tensor]:
-        """Returns the tensors that keep the saved memory allocated."""
-        owners = []
+    def place(self, in_place: Mapping[int, Tensor], device: torch.device) -> None:
+        """After the capture, when each tensor has its memory."""
         for saved in self._all:
             if (x := saved.tensor) is None or x.device != device:
                 continue
             if (owner := owner_of(x, in_place)) is None:
-                owners.append(x)
-                saved.tensor = borrowed(x)
+                saved.alias = borrowed(x)
+                self._allocated.append(saved)
             else:
                 saved.tensor, saved.place = None, (owner, View.of(x, in_place[owner]))
-        return owners
+
+    def release(self) -> None:
+        """Not before the backward pass is captured: `fuse` defers no read of borrowed memory."""
+        for saved in self._allocated:
+            saved.tensor = saved.alias
+        self._allocated = []
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,10 @@ class InnerGraph:
             for i, x in own.items()
             if x.requires_grad and (source := _source_of(i, x, uses)) is not None
         ]
+        # The one node would make the engine run, and free, the graph of an unrelated argument.
+        interior = {x.edge[0] for x in self.sources if not own[x.position].is_leaf}
+        if not all(interior.issubset(engine.nodes_behind([x.node])) for x in self.roots):
+            raise NotReplayable("its results are not all computed from the same arguments")
 
     def gradients(
         self,

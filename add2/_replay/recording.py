@@ -75,7 +75,7 @@ class Pool:
         self.allocated: set[int] = set()
 
     @functools.cached_property
-    def handle(self) -> tuple[int, int]:
+    def handle(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
     def __del__(self) -> None:
@@ -157,7 +157,9 @@ def _uses_torch(names: dict[str, Any]) -> bool:
     origins = (
         x.__name__ if type(x) is type(sys) else type(x).__module__ for x in [*names.values()]
     )
-    return names.get("__name__") == "__main__" or any(x.split(".")[0] == "torch" for x in origins)
+    return names.get("__name__") == "__main__" or any(
+        str(x).split(".")[0] == "torch" for x in origins
+    )
 
 
 def rewinder(device: torch.device) -> Callable[[], bool]:

@@ -16,9 +16,10 @@ from .buffers import can_copy, layout, span_bytes
 from .capture import Capture
 from .counters import WARMING_UP, Counts, NotReplayable, Reason
 from .flags import Contexts, kernel_flags
+from .node import IS_PARTLY_USED, NEEDS_CREATE_GRAPH
 from .recording import Purpose
 from .traced import TracedGraph
-from .training import NEEDS_CREATE_GRAPH, TrainingCapture
+from .training import TrainingCapture
 
 _hints = getArtifactLogger("torch._dynamo.backends.add2", "perf_hints")
 
@@ -110,9 +111,9 @@ class Replayed:
         block = casts.Block.current(device) if record.trains else None
         if block and block.used_for_real and block.used_for_real & self._weights(args):
             return _CAST_EARLIER
-        for capture in record.captures:
-            if isinstance(capture, TrainingCapture) and capture.refusal:
-                return self._give_up(capture.refusal)
+        for x in record.captures:
+            if isinstance(x, TrainingCapture) and x.refusal:
+                return self._give_up(x.refusal)
         capture = record.free_capture() or self._capture(record, args, copied)
         if capture is None or not capture.can_take(args):
             return self.refusal or (
@@ -169,12 +170,11 @@ class Replayed:
         traced, device = self.traced, self.traced.device
         is_measured = traced.differentiable and not record.has_backward and torch.is_grad_enabled()
         before = recording.allocated_bytes(device) if is_measured else 0
-        results = retried(partial(self._run_unobserved, args), not traced.effects.written, device)
+        results = _retried(partial(self._run_unobserved, args), not traced.effects.written, device)
         made = [x for x in results if isinstance(x, Tensor) and all(x is not y for y in args)]
-        nodes = [x.grad_fn for x in made if x.requires_grad and x.grad_fn]
-        record.trains = bool(nodes)
+        record.trains = any(x.requires_grad and x.grad_fn for x in made)
         record.count_call()
-        if not nodes:
+        if not record.trains:
             record.needed_bytes = _new_bytes(made, args)
         elif not torch.is_grad_enabled():
             self._give_up(Reason("it turns gradients on"))
@@ -183,15 +183,36 @@ class Replayed:
         elif not record.captures:
             if is_measured:
                 record.needed_bytes = max(recording.allocated_bytes(device) - before, 0)
-            block = casts.Block.current(device)
-            sharing = block and partial(
-                block.is_used_by_others, block.spans[-1], self._weights(args)
-            )
-            for node in nodes:
-                node.register_prehook(
-                    partial(_see_backward, weakref.ref(self), weakref.ref(record), sharing)
-                )
+            self._observe_backward(record, args, made)
         return results
+
+    def _observe_backward(
+        self, record: cache.Record, args: Sequence[Any], made: list[Tensor]
+    ) -> None:
+        """The hook holds no node and no tensor, which would keep the autograd graph alive."""
+        outputs = [(x.grad_fn, x.output_nr) for x in made if x.requires_grad and x.grad_fn]
+        edges = {(node._sequence_nr(), number) for node, number in outputs}
+        block, weights = casts.Block.current(self.traced.device), self._weights(args)
+        span = block.spans[-1] if block else range(0)
+        references = weakref.ref(self), weakref.ref(record)
+
+        def see_backward(_: object) -> None:
+            owner, seen = references[0](), references[1]()
+            if owner is None or seen is None:
+                return
+            running = engine.Pass.through(torch._C._current_autograd_node())
+            if torch.is_grad_enabled():
+                owner._give_up(NEEDS_CREATE_GRAPH)
+            elif seen.has_backward or running is None:
+                return
+            elif len(edges) > 1 and not running.reaches(edges):
+                owner._give_up(IS_PARTLY_USED)
+            elif block and block.is_used_by_others(running, span, weights):
+                owner._give_up(Reason("code outside it uses one of its weights under autocast"))
+            seen.has_backward = True
+
+        for node, _ in outputs:
+            node.register_prehook(see_backward)
 
     def _give_up(self, reason: Reason) -> Reason:
         if not self.refusal:
@@ -201,22 +222,7 @@ class Replayed:
         return reason
 
 
-def _see_backward(
-    replayed: "weakref.ref[Replayed]",
-    reference: "weakref.ref[cache.Record]",
-    shares_casts: Callable[[], bool] | None,
-    _: object,
-) -> None:
-    if (owner := replayed()) is None or (record := reference()) is None:
-        return
-    if torch.is_grad_enabled():
-        owner._give_up(NEEDS_CREATE_GRAPH)
-    elif not record.has_backward and shares_casts and shares_casts():
-        owner._give_up(Reason("code outside it uses one of its weights under autocast"))
-    record.has_backward = True
-
-
-def retried(call: Callable[[], Any], writes_nothing: bool, device: torch.device) -> Any:
+def _retried(call: Callable[[], Any], writes_nothing: bool, device: torch.device) -> Any:
     """If memory runs out, the graphs give theirs up, and a call that wrote nothing starts again."""
     contexts, rewind = Contexts(), recording.rewinder(device)
     try:

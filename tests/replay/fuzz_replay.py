@@ -13,7 +13,8 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
+sys.path.insert(0, str(Path(__file__).parents[1]))  # For support.py.
+sys.path.insert(0, str(Path(__file__).parent))
 
 import torch
 from torch import nn
@@ -266,8 +267,8 @@ def main():
             print(f"seed {seed}: {traceback.format_exc(limit=-6)}", flush=True)
     forward, backward = (sum(x[i] for x in passed) for i in range(2))
     print(
-        f"{len(passed)} loops were eager's, {sum(min(x) > 0 for x in passed)} of them with replays: "
-        f"{forward} forward and {backward} backward. {len(failed)} failed: {failed}"
+        f"{len(passed)} loops were eager's, {sum(min(x) > 0 for x in passed)} of them with "
+        f"replays: {forward} forward and {backward} backward. {len(failed)} failed: {failed}"
     )
     return bool(failed)
 

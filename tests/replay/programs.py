@@ -3,13 +3,13 @@
 from contextlib import nullcontext
 
 import torch
-from emulator import replaying_on
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import add2
 from add2._replay import counters
+from emulator import replaying_on
 from support import same_bits
 
 WIDTH = 16

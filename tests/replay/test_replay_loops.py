@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from programs import STEPS_TO_REPLAY, WIDTH, Block, Model, assert_as_eager, reasons, replays
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from add2._regions import region
-from add2._replay import training
+from add2._replay import node
+from programs import STEPS_TO_REPLAY, WIDTH, Block, Model, assert_as_eager, reasons, replays
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 ALL = (3, 3)  # Each block's forward and backward pass.
@@ -266,7 +266,7 @@ def test_create_graph_after_a_replay(autocast, device, caplog):
         loop.see(gradients)
         (loss + sum(x.square().sum() for x in gradients)).backward()
 
-    training._warn_of_order.cache_clear()
+    node._warn_of_order.cache_clear()
     assert after_warm_up(event, device, autocast=autocast) == ((3, 0), (0, 0))
     assert caplog.text.count("create_graph=True") == 1
 
@@ -326,3 +326,37 @@ def test_a_small_module_is_replayed_whole_with_a_leaf_as_its_input(device):
         return replays()
 
     assert assert_as_eager(program, device, make) == (2, 2)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, x, y):
+        return [(head(z).tanh() * z).sin() for head, z in zip(self.heads, (x, y), strict=True)]
+
+
+@pytest.mark.parametrize("first_apart", [0, STEPS_TO_REPLAY + 1])
+def test_results_that_are_differentiated_apart(first_apart, device):
+    def program(loop):
+        for step in range(STEPS_TO_REPLAY + 3):
+            losses = [x.sum() for x in loop.model(loop.batch(), loop.batch())]
+            for loss in losses if step >= first_apart else [sum(losses)]:
+                loss.backward()
+                loop.see([x.grad for x in loop.model.parameters()])
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device, TwoHeads) == ((2, 3) if first_apart else (0, 0))
+
+
+def test_results_from_unrelated_graphs_are_not_replayed(device):
+    def program(loop):
+        for _ in range(STEPS_TO_REPLAY + 2):
+            inputs = [loop.batch().requires_grad_().sin() for _ in range(2)]
+            sum(loop.model(*inputs)).sum().backward()
+        return replays()
+
+    assert assert_as_eager(program, device, TwoHeads) == (0, 0)
+    assert "same arguments" in reasons()[-1].text

@@ -5,7 +5,6 @@ import gc
 import pickle
 import random
 import sys
-import threading
 import weakref
 from functools import partial
 
