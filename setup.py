@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,15 +24,6 @@ class BuildPyWithSources(build_py):  # type: ignore[misc]
             shutil.copytree(folder, sources / folder)
 
 
-def stock_norms(site: Path) -> None:
-    """In a process of its own, which imports the add2 that has just been built.
-
-    pip's isolation would drop the user's packages from a PYTHONPATH.
-    """
-    code = "import sys; sys.path[:] = sys.argv[1:]; from add2._runtime import stock; stock.main()"
-    subprocess.run([sys.executable, "-B", "-c", code, site, *sys.path], check=True)
-
-
 def binary_options() -> dict[str, Any]:
     import torch
     from _build import recipe
@@ -48,9 +38,6 @@ def binary_options() -> dict[str, Any]:
             super().run()
             binary = Path(self.get_ext_fullpath("add2._C"))
             binary.with_name("_built_with.json").write_text(json.dumps(build.record))
-            if build.with_cuda:
-                self.run_command("build_py")
-                stock_norms(binary.resolve().parent.parent)
 
     extension = cpp_extension.CUDAExtension if build.with_cuda else cpp_extension.CppExtension
     return {

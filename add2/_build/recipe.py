@@ -42,7 +42,7 @@ OLDEST_CUDA = (12, 5)  # For cudaGetDriverEntryPointByVersion.
 GROUPS = {
     "operators": ["operators", "enable"],
     "python": ["python", "runtime"],
-    "fuse": ["capture"],
+    "fuse": ["memory", "ir", "schedule", "verify", "exec", "defer", "aten", "capture"],
 }
 
 # Virtual architecture: the real ones assembled from it. Each key is a fifth of the build's time,

@@ -38,6 +38,5 @@ def _simply_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 is_installed = _install()
-call_function, call_model, call_rows = (
-    (C.fuse_function, C.fuse_model, C.fuse_rows) if is_installed else (_simply_call,) * 3
-)
+_entries = C.fuse_function, C.fuse_model, C.fuse_step, C.fuse_rows
+call_function, call_model, call_step, call_rows = _entries if is_installed else (_simply_call,) * 4

@@ -48,7 +48,12 @@ _OTHER_SPELLINGS = """
 """
 _ATTRIBUTES = {
     *_SHAPE_QUERIES,
-    *(name + end for name in (*C.fuse_operators, *_OTHER_SPELLINGS.split()) for end in ("", "_")),
+    *(
+        start + name + end
+        for name in (*C.fuse_operators, *_OTHER_SPELLINGS.split())
+        for start in ("", "_foreach_")
+        for end in ("", "_")
+    ),
     *(name for name in vars(math) if not name.startswith("_")),
     *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
 }
@@ -99,7 +104,7 @@ class Purity:
     def is_plain(self, value: Any) -> bool:
         if type(value) in _VALUES or any(value is x for x in _HARMLESS):
             return True
-        if type(value) is tuple:
+        if type(value) in (tuple, list):
             return all(map(self.is_plain, value))
         if not isinstance(value, FunctionType):
             return False

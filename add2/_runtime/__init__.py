@@ -22,20 +22,13 @@ _MAJOR, _MINOR = map(int, torch.__version__.split(".")[:2])
 _PRELUDE = f"#define ADD2_TORCH {100 * _MAJOR + _MINOR}\n"
 
 
-def cuda_entry(
-    source: str, kernel: str, architecture: int
-) -> tuple[cache.Entry, Callable[[], bytes]]:
-    """A kernel's place in the cache, and what makes its content."""
-    source = _PRELUDE + source
-    entry = cache.Entry(".cuda", source, kernel, architecture, torch.version.cuda, nvrtc.OPTIONS)
-    return entry, lambda: b"\0".join(nvrtc.build(source, kernel, architecture))
-
-
 @functools.cache
 def for_cuda(source: str, kernel: str, architecture: int) -> tuple[bytes, bytes]:
     """A binary that holds that kernel alone, and its symbol there."""
-    entry, make = cuda_entry(source, kernel, architecture)
-    binary, _, symbol = (entry.read() or entry.write(make())).rpartition(b"\0")
+    source = _PRELUDE + source
+    entry = cache.Entry(".cuda", source, kernel, architecture, torch.version.cuda, nvrtc.OPTIONS)
+    both = entry.read() or entry.write(b"\0".join(nvrtc.build(source, kernel, architecture)))
+    binary, _, symbol = both.rpartition(b"\0")
     return binary, symbol
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from .._paths import cache_dir, get_include
 
-STOCK = Path(__file__).with_name("stocked")  # Entries that come with the wheel. See stock.py.
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -45,14 +44,10 @@ class Entry:
 
     @functools.cached_property
     def path(self) -> Path:
-        stocked = STOCK / self._name
-        return stocked if _whole(stocked) else cache_dir("kernels") / self._name
+        return cache_dir("kernels") / self._name
 
     def read(self) -> bytes | None:
         return _whole(self.path)
-
-    def stock(self, binary: bytes) -> None:
-        (STOCK / self._name).write_bytes(_sealed(binary))
 
     def write(self, binary: bytes) -> bytes:
         """Returns its argument. A cache that cannot be written only costs time."""

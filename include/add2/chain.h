@@ -6,6 +6,7 @@
 #include "add2/functors/logic.h"
 #include "add2/functors/maths.h"
 #include "add2/functors/norms.h"
+#include "add2/functors/random.h"
 
 namespace add2::chain {
 
@@ -115,6 +116,26 @@ ADD2_FN auto apply(const Op& op, Input... input) {
 template <class T>
 ADD2_FN Moved<T> number(uint64_t bits) {
   return {read<T>(&bits)};
+}
+
+// An index into a dimension of that size. As in torch, one out of range is a device-side assertion.
+// The mask has all its bits set, except in a self-check, whose indices are arbitrary.
+template <class Value>
+ADD2_FN Moved<int32_t> bounded(Value index, Moved<int64_t> size, Moved<int64_t> mask) {
+  const int64_t masked = index.wide() & mask.bits;
+  assert(uint64_t(masked) < uint64_t(size.bits) && "index out of bounds");
+  return {int32_t(masked)};
+}
+
+// The element of a table at `offset + index * stride`.
+template <class T>
+ADD2_FN Moved<T> gathered(Moved<int32_t> offset, Moved<int32_t> index, Moved<int64_t> table,
+                          Moved<int64_t> stride) {
+  const T* const elements = reinterpret_cast<const T*>(table.bits);
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(elements));
+#endif
+  return {elements[offset.bits + index.bits * int32_t(stride.bits)]};
 }
 
 // Of two neighbours in memory that were loaded as one integer.

@@ -5,6 +5,7 @@
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
 #include <torch/library.h>
 
+#include "../aten/table.h"
 #include "../defer/scope.h"
 
 namespace add2::fuse {
@@ -43,19 +44,6 @@ void for_each_tensor(const c10::IValue& argument, const Body& body) {
 
 inline Arguments arguments_of(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
-}
-
-// Bit i is set if the operator writes argument i.
-inline uint64_t writes_of(const c10::FunctionSchema& schema) {
-  uint64_t all = 0;
-  for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    const c10::Argument& argument = schema.arguments()[i];
-    // Batch norm updates its running statistics, though its schema does not say so.
-    const bool writes = argument.alias_info() ? argument.alias_info()->isWrite()
-                                              : argument.name().rfind("running_", 0) == 0;
-    all |= uint64_t{writes} << i;
-  }
-  return all;
 }
 
 // Runs the pending work that a call of an operator would see or disturb.
@@ -186,6 +174,7 @@ class AccessHooks {
   // `x.data = y` calls this operator, and then copies y's storage without a virtual call.
   static bool before_assigning_data(const Tensor& self, const Tensor& from) {
     from.has_storage();
+    if (!Tape::is_idle()) Locked(), Tape::get().run_lists();
     return at::native::_has_compatible_shallow_copy_type(self, from);
   }
 

@@ -5,8 +5,7 @@
 
 #include <deque>
 
-#include "../aten/pointwise.h"
-#include "../defer/scope.h"
+#include "../aten/lowering.h"
 #include "../operators/list_call.h"
 
 namespace add2::fuse {
@@ -27,7 +26,7 @@ class Batches {
     await_kernels(/*is_patient=*/true);
     const auto is_untrusted = [](const Group& group) {
       const auto route = group.device.is_cuda() ? cuda::Route::Batched : cuda::Route::Flat;
-      return Locked(), !(group.program->on(group.device).trusted & cuda::routes(route));
+      return Locked(), !group.program->on(group.device).verdicts[int(route)].agrees();
     };
     groups_.erase(std::remove_if(groups_.begin(), groups_.end(), is_untrusted), groups_.end());
     for (const Group& group : groups_) {
@@ -131,8 +130,7 @@ class Batches {
       return std::find(operands.begin(), operands.end(), access) - operands.begin();
     };
 
-    std::vector<Domain> domains;
-    for (const NodePointer& write : Tape::get().last_writes()) domains.push_back(domain_of(write));
+    Nodes roots = Tape::get().last_writes();
     for (const py::handle item :
          group.returns_tuple ? py::tuple(result) : py::tuple(py::make_tuple(result))) {
       std::optional<size_t>& place = group.returned.emplace_back();
@@ -144,16 +142,17 @@ class Batches {
       }
       if (place) continue;
       if (!lazy || tensor->requires_grad()) return false;
-      const Domain domain = domain_of(lazy->lazy_storage()->node);
+      const Domain domain = Domain::of(lazy->lazy_storage()->node);
       if (domain.stores[0].to.strides != operands[0].strides) return false;
       if ((place = place_of(domain.stores[0].to)) < operands.size()) continue;
-      operands.push_back(domain.stores[0].to), domains.push_back(domain);
+      operands.push_back(domain.stores[0].to), roots.push_back(lazy->lazy_storage()->node);
       group.made.push_back(tensor->scalar_type());
     }
 
-    const FusionGroups fusion(std::move(domains));
-    if (fusion.needed || fusion.all.size() != 1) return false;
-    const FusionGroup& fused = fusion.all[0];
+    if (roots.empty()) return false;
+    const Schedule schedule(roots);
+    if (schedule.outcome != Schedule::Outcome::Kernels || schedule.groups.size() != 1) return false;
+    const FusionGroup& fused = schedule.groups[0];
     for (const Access& output : fused.outputs) group.outputs.push_back(place_of(output));
     for (const Access& input : fused.inputs) group.inputs.push_back(place_of(input));
     for (const auto* side : {&group.outputs, &group.inputs}) {
@@ -161,12 +160,8 @@ class Batches {
     }
     if (at::IntArrayRef(fused.sizes) != at(0, row).sizes()) return false;
 
-    group.program = &executor.kernels.program_of(fused.code), group.numbers = fused.numbers;
-    const auto plan = std::make_unique<Plan>(DType::Float64);
-    fill(*plan, fused, [&](const Node*) { return reinterpret_cast<char*>(plan.get()); });
-    const Batch one{std::vector<char*>(plan->operands, plan->operand[0].data), {plan->numel}};
-    if (group.device.is_cuda()) plan->batch = &one;
-    executor.kernels.is_ready(*group.program, fused, *plan, group.device);
+    group.program = &KernelCache::get().program_of(fused.code), group.numbers = fused.number_bits();
+    is_ready_for_batches(*group.program, fused, group.device);
     return true;
   }
 

@@ -19,23 +19,6 @@ PyObject* call(PyObject* const* args) {
 // Each call of a module asks this.
 PyObject* is_recording(PyObject* const*) { return PyBool_FromLong(is_watching() && Call::here()); }
 
-// The source and name of the kernel with which enable() would make what `norm` returns on the CPU.
-std::pair<std::string, std::string> plan_norm(const py::function& norm) {
-  Recorder::install();
-  const Locked locked;
-  const auto planning = scoped(is_only_planning, true);
-  const Call call(Call::Kind::Function);
-  const py::tuple results = (Watching(true), norm());
-  std::vector<Domain> domains;
-  for (const py::handle result : results) {
-    const auto* const lazy = LazyTensor::of(THPVariable_Unpack(result.ptr()));
-    TORCH_CHECK(lazy, "add2: this norm is left to torch");
-    domains.push_back(domain_of(lazy->lazy_storage()->node));
-  }
-  const Code code = FusionGroups(std::move(domains)).all.at(0).code;
-  return {Source(code).text(), Program::rowwise_name(row_shape_of(code).value())};
-}
-
 template <class Class>
 py::class_<Class> local(py::handle scope, const char* name) {
   return py::class_<Class>(scope, name, py::module_local());
@@ -55,7 +38,7 @@ void bind_log(py::module_& module) {
                              [](const Log::Kernel& self) { return self.program->source(); })
       .def_property_readonly("is_rejected",
                              [](const Log::Kernel& self) {
-                               return Locked(), self.program->on(self.device).rejected != 0;
+                               return Locked(), self.program->on(self.device).routes_where(Verdict::State::Differs) != 0;
                              })
       .def_readonly("has_run", &Log::Kernel::has_run)
       .def_readonly("operators", &Log::Kernel::operators)
@@ -67,6 +50,7 @@ void bind_log(py::module_& module) {
   local<Log>(module, "Log")
       .def_readonly("kernels", &Log::kernels)
       .def_readonly("left", &Log::left)
+      .def_readonly("schedules", &Log::schedules)
       .def_readonly("bytes", &Log::bytes)
       .def_readonly("eager_bytes", &Log::eager_bytes);
   module.def("fuse_log", [](py::function work, std::function<int()> line) {
@@ -80,10 +64,11 @@ void bind_log(py::module_& module) {
 const OnImport bindings(+[](py::module_& module) {
   python::def<call<Call::Kind::Function>, 3>(module, "fuse_function");
   python::def<call<Call::Kind::Model>, 3>(module, "fuse_model");
+  python::def<call<Call::Kind::Step>, 3>(module, "fuse_step");
   python::def<call<Call::Kind::Rows>, 3>(module, "fuse_rows");
   python::def<is_recording, 0>(module, "fuse_is_recording");
   module.def("fuse_install", [](py::object is_pure) {
-    Recorder::install();
+    install_recorder();
     Call::is_pure = is_pure.release();
   });
   py::enum_<Builtins::Effect>(module, "Effect", py::module_local())
@@ -103,27 +88,22 @@ const OnImport bindings(+[](py::module_& module) {
       .def_readonly("rest", &Batches::rest)
       .def("run", py::overload_cast<py::list>(&Batches::run, py::const_));
   py::list names;
-  for (const Rule& rule : kRules) names.append(rule.name);
+  for (const Rule& rule : rules()) {
+    if (rule.functor) names.append(rule.name);
+  }
   module.attr("fuse_operators") = names;
-  module.def("fuse_plan_norm", plan_norm);
-  module.def("fuse_plan_norm_gradients", [](int length) {
-    const Locked locked;
-    return std::pair(NormGradients::one_pass(at::kBFloat16, length, /*centres=*/true).spelling(),
-                     NormGradients::pairing_off(at::kBFloat16).spelling());
-  });
+  module.def("fuse_leave", torch::wrap_pybind_function(Call::leave));
+  module.def("fuse_compilations", [] { return Locked(), KernelCache::get().changes(); });
+  module.def("fuse_plans_made", [] { return Locked(), Tape::get().executor.plans_made; });
   bind_log(module);
 
   // For the tests. Every kernel is then compiled and checked anew.
   module.def("fuse_rig", [](bool plays_gpu) {
     cpu_plays_gpu = plays_gpu;
-    Locked(), Tape::get().executor.kernels.forget();
+    Locked(), Tape::get().executor.forget(), forget_verdicts();
   });
 });
 
 }  // namespace
-
-bool run_alone(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  return Recorder::run_alone(op, stack);
-}
 
 }  // namespace add2::fuse

@@ -2,7 +2,7 @@
 // and can be switched on at any time, long after our kernel was compared with torch's.
 #pragma once
 
-#include "access.h"
+#include <ATen/core/dispatch/Dispatcher.h>
 
 namespace add2::fuse {
 
@@ -20,10 +20,7 @@ struct TableAccess {
 template struct TableAccess<&c10::OperatorHandle::operatorDef_>;
 
 // A kernel that was registered from Python is boxed. torch's own, and enable()'s, are not.
-inline bool is_overridden(const c10::OperatorHandle& op, Arguments arguments) {
-  bool is_on_gpu = false;
-  for (const c10::IValue& argument : arguments)
-    for_each_tensor(argument, [&](const Tensor& x) { is_on_gpu |= x.is_cuda(); });
+inline bool is_overridden(const c10::OperatorHandle& op, bool is_on_gpu) {
   const c10::KernelFunction& kernel = table_of(op).lookup(
       c10::DispatchKeySet(is_on_gpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU));
   return !kernel.isValidUnboxed() && !kernel.isValidSymUnboxed();

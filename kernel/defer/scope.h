@@ -63,7 +63,7 @@ class FusedNodes {
 
 // Waits for the kernels that a call has requested, all at once.
 inline void await_kernels(bool is_patient) {
-  KernelCache& kernels = Tape::get().executor.kernels;
+  KernelCache& kernels = KernelCache::get();
   if (const Locked locked; !kernels.has_new_jobs()) return;
   const py::gil_scoped_acquire with_python;
   const py::list futures = (Locked(), kernels.awaited(is_patient));
@@ -100,8 +100,10 @@ class Call {
   enum class Kind {
     Function,
     Model,  // It does not wait for the CPU's kernels.
-    Rows,   // Of foreach, for a function that runs only torch's operators. A wrong call is an error
-            // at once, and then no write is made.
+    Step,   // The same, for an optimizer that is known to use a GPU only through torch's operators.
+    // Of foreach, for a function that runs only torch's operators. A wrong call is an error at
+    // once, and then no write is made.
+    Rows,
   };
 
   static inline thread_local Call* current = nullptr;
@@ -112,7 +114,7 @@ class Call {
   static py::object make(Kind kind, PyObject* function, PyObject* args, PyObject* keywords) {
     const auto body = [&] { return PyObject_Call(function, args, keywords); };
     const bool is_nested = is_watching() && here();
-    if ((is_nested && kind != Kind::Rows) || is_observed_by_others()) {
+    if ((is_nested && kind < Kind::Step) || is_observed_by_others()) {
       auto result = py::reinterpret_steal<py::object>(body());
       return result ? result : throw py::error_already_set();
     }
@@ -125,7 +127,15 @@ class Call {
       call.runs_only_operators_.reset();
       call.made_with_ = {function, args, keywords};
     }
-    return watched(kind != Kind::Model, body, [&](bool has_failed) { call.finish(has_failed); });
+    return watched(call.is_patient(), body, [&](bool has_failed) { call.finish(has_failed); });
+  }
+
+  // Runs a function as if it were called from outside any fused call, as an optimizer's closure is.
+  static py::object leave(const py::function& function) {
+    if (!Tape::is_idle()) Locked(), Tape::get().materialize_all();
+    const auto outside = scoped<Call*>(current, nullptr);
+    const Watching paused(false);
+    return function();
   }
 
   explicit Call(Kind kind) : kind(kind) {
@@ -151,10 +161,12 @@ class Call {
     return *runs_only_operators_;
   }
 
+  bool may_defer_lists() { return kind == Kind::Step || runs_only_operators(); }
+
   // Notes the autograd nodes that this call has made, and returns whether there are any. Needs a
   // Locked.
   bool note_nodes() const {
-    FusedNodes::add({first_node_, kind != Kind::Model}, at::sequence_number::peek());
+    FusedNodes::add({first_node_, is_patient()}, at::sequence_number::peek());
     return first_node_ != at::sequence_number::peek();
   }
 
@@ -163,6 +175,8 @@ class Call {
   bool is_refused = false;  // One of its rows was wrong.
 
  private:
+  bool is_patient() const { return kind == Kind::Function || kind == Kind::Rows; }
+
   void finish(bool has_failed) {
     if (has_failed && is_refused) Tape::get().drop_writes(this);
     Tape::get().finish(this, note_nodes());

@@ -8,6 +8,9 @@
 #pragma once
 
 #include "../exec/executor.h"
+#include "../exec/kernel_cache.h"
+#include "lists.h"
+#include "recompute.h"
 
 namespace add2::fuse {
 
@@ -31,6 +34,7 @@ class Tape {
   }
 
   Executor executor;
+  Lists lists;
 
   // Each with the position of its argument.
   using Tensors = c10::SmallVector<std::pair<int, const Tensor*>, 4>;
@@ -41,6 +45,7 @@ class Tape {
                 bool holds_writes) {
     prepare(operands, step->stream);
     if (!writes_.empty() && !holds_writes && broadcasts_write(operands, *step)) run({});
+    if (target && lists.holds(*target)) run_lists();
     if (target) prepare_target(*target, *step);
     if (target && !holds_writes && has_many_writes(*target)) run({});
     for (const auto& [argument, tensor] : operands)
@@ -60,10 +65,12 @@ class Tape {
   // The next four are the parts of record(), for an operator that becomes several steps.
 
   // Computes the operands that a new step could not read lazily.
-  void prepare(const Tensors& operands, c10::Stream stream) {
+  // With `makes_writes`, the step will follow no write.
+  void prepare(const Tensors& operands, c10::Stream stream, bool makes_writes = false) {
     Nodes wanted;
-    bool needs_writes = false;
+    bool needs_writes = makes_writes && !writes_.empty();
     for (const auto& [argument, tensor] : operands) {
+      if (lists.holds(*tensor)) run_lists();
       if (const auto* lazy = LazyTensor::of(*tensor)) {
         const NodePointer node = to_compute(*lazy);
         if (node->step->depth >= kMaxDepth || node->step->stream != stream) wanted.push_back(node);
@@ -123,26 +130,48 @@ class Tape {
     return lazy_storage.node;
   }
 
-  // Computes the node, which must not be hidden or follow a write.
-  const c10::Storage& storage_of(const NodePointer& node) {
-    if (node->step) run({node});
-    return node->storage;
+  // Computes the roots, and makes every pending write.
+  void run(Nodes roots) {
+    if (roots.empty() && writes_.empty()) return;
+    check_may_run();
+    forgo_unseen_writes();
+    const Nodes last = last_writes(), writes = std::exchange(writes_, {});
+    const auto forget_writes = c10::make_scope_exit([&] {
+      for (const NodePointer& write : last) write->step->target->node->writes.clear();
+    });
+    for (const NodePointer& write : writes) add_readers(*write, roots);
+    for (const NodePointer& write : last) {
+      Node& memory = *write->step->target->node;
+      if (memory.writes[0] == write.get()) add_readers(memory, roots);
+      roots.push_back(write);
+    }
+    roots = with_those_worth_storing(roots);
+    launching([&] { executor.compute(std::move(roots)); });
+  }
+
+  // The same, with the lazy ones among some tensors.
+  void compute(c10::ArrayRef<Tensor> tensors, Nodes roots = {}) {
+    for (const Tensor& tensor : tensors) {
+      if (const auto* lazy = LazyTensor::of(tensor)) roots.push_back(to_compute(*lazy));
+    }
+    run(std::move(roots));
+  }
+
+  void run_lists() {
+    if (!lists.is_empty()) launching([&] { lists.run(); });
   }
 
   // Set while torch runs steps, which enable() must not hand back to us.
   static inline thread_local bool is_running = false;
 
-  template <class Body>
-  static void by_torch(const Body& body) {
-    const BelowEverything below;
-    const auto running = scoped(is_running, true);
-    body();
-  }
-
   // Runs the pending work that matters to an operator which reads and writes these tensors.
   void flush_for(const TensorRefs& read, const TensorRefs& written) {
     Nodes wanted;
+    for (const Tensor* tensor : written) {
+      if (lists.holds(*tensor)) run_lists();
+    }
     for (const Tensor* tensor : read) {
+      if (lists.holds(*tensor)) run_lists();
       if (const auto* lazy = LazyTensor::of(*tensor)) wanted.push_back(to_compute(*lazy));
     }
     for (const Tensor* tensor : written) {
@@ -157,7 +186,7 @@ class Tape {
       if (const c10::Storage& storage = storage_of(*tensor))
         executor.storages.forget(*storage.unsafeGetStorageImpl());
     }
-    if (!waiting_.empty()) run(review());
+    if (!waiting_.empty() && mode == Mode::None) run(review());
   }
 
   // A guard has heard of a write.
@@ -170,6 +199,7 @@ class Tape {
 
   // Brings a tensor's memory up to date.
   void update(const LazyTensor& lazy) {
+    run_lists();
     run(lazy.is_waiting() ? Nodes{to_compute(lazy)} : Nodes());
     auto stale = LazyStorage::State::Stale;
     lazy.lazy_storage()->state.compare_exchange_strong(stale, LazyStorage::State::Private);
@@ -394,35 +424,15 @@ class Tape {
     }
   }
 
-  // Whether the program has no tensor of that memory.
-  static bool is_ours_alone(const Node& memory) {
-    return memory.is_temporary || (memory.guard && memory.guard->is_sole_owner());
+  static void launching(c10::function_ref<void()> body) {
+    const BelowEverything below;
+    const auto running = scoped(is_running, true);
+    body();
+    KernelCache::get().poll();
   }
 
-  // Computes the roots, and makes every pending write.
-  void run(Nodes roots) {
-    if (roots.empty() && writes_.empty()) return;
-    check_may_run();
-    forgo_unseen_writes();
-    const Nodes last = last_writes(), writes = std::exchange(writes_, {});
-    const auto forget_writes = c10::make_scope_exit([&] {
-      for (const NodePointer& write : last) write->step->target->node->writes.clear();
-    });
-    for (const NodePointer& write : writes) add_readers(*write, roots);
-    for (const NodePointer& write : last) {
-      Node& memory = *write->step->target->node;
-      if (memory.writes[0] == write.get()) add_readers(memory, roots);
-      roots.push_back(write);
-    }
-    roots = with_those_worth_storing(roots);
-    by_torch([&] {
-      executor.compute(std::move(roots));
-      executor.kernels.poll();
-    });
-  }
-
-  template <class Predicate>
-  void materialize_where(const Predicate& is_due) {
+  void materialize_where(c10::function_ref<bool(LazyStorage&)> is_due) {
+    run_lists();
     Nodes roots;
     const auto others_remain = c10::make_scope_exit([&] {
       // After a failure the rest wait to be asked for, or they would fail the next call too.
@@ -448,62 +458,7 @@ class Tape {
     run(roots);
   }
 
-  // ---- Rematerialization: whether to store a result, or to compute it again
-
-  enum class Policy {
-    Store,
-    Defer,            // Stay lazy for now, since the program holds the inputs anyway.
-    RecomputeForNow,  // The same, but only a part of the inputs is read, so recomputing is cheap.
-    Recompute,        // Stay lazy for good: the inputs are no larger than the result.
-  };
-
-  // `stored` are about to be computed. With `is_at_hand`, this node is computed on the way to them.
-  static Policy policy_for(const NodePointer& lazy, const NodeSet& stored, bool is_at_hand) {
-    int64_t read = 0, held = 0, kept_alive = 0;
-    for_each_input(lazy, stored, [&](const Operand& input) {
-      const Node& node = *input.node;
-      const int64_t bytes = node.step ? node.step->result.bytes() : node.storage.nbytes();
-      read += input.layout.bytes(), held += bytes;
-      if (!node.step && is_ours_alone(node)) kept_alive += bytes;
-    });
-    const int64_t own = lazy->step->result.bytes(), allowed = own + own / 8;
-    if (read <= allowed && held <= allowed) return Policy::Recompute;
-    if (kept_alive > allowed) return Policy::Store;
-    if (read <= allowed && held <= 4 * own) return Policy::RecomputeForNow;
-    return is_at_hand ? Policy::Store : Policy::Defer;
-  }
-
-  // Each memory that a node is computed from, once.
-  template <class Body>
-  static void for_each_input(const NodePointer& root, const NodeSet& stored, const Body& body) {
-    const Search search;
-    c10::SmallVector<const Node*, 16> pending{root.get()};
-    while (!pending.empty()) {
-      for (const Operand& operand : pending.pop_back_val()->step->operands) {
-        if (!search.meets_first(*operand.node)) continue;
-        const bool is_input = !operand.node->step || stored.contains(*operand.node);
-        is_input ? body(operand) : pending.push_back(operand.node.get());
-      }
-    }
-  }
-
-  static Nodes with_those_worth_storing(const Nodes& roots) {
-    NodeSet stored;
-    for (const NodePointer& root : roots) stored.add(root);
-    const auto is_awaited = [&](const NodePointer& node) {
-      return node && node->step && !node->lazy_storage.expired() && !stored.contains(*node);
-    };
-    for (const NodePointer& node : steps_behind(roots)) {
-      if (node->step->is_late) LateReads::add(node->step->stream);
-      if (is_awaited(node) && policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store)
-        stored.add(node);
-      // A norm's statistics cost nothing now, and a pass of their own later.
-      for (const auto& weak : node->step->invocation->statistics) {
-        if (const NodePointer statistic = weak.lock(); is_awaited(statistic)) stored.add(statistic);
-      }
-    }
-    return std::move(stored.nodes);
-  }
+  // ---- Deciding what may go on waiting. See recompute.h.
 
   // The waiting lazy tensors that cost more memory than they spare.
   Nodes review() {
@@ -536,27 +491,6 @@ class Tape {
         if (!input.node->step) record_stream(input.node->storage, step->step->stream);
       }
     }
-  }
-
-  // Nothing is recomputed from a result of the call. The caller is likely to overwrite that, which
-  // would force the work anyway.
-  bool is_worth_recomputing(const NodePointer& node) const {
-    NodeSet results;
-    for (const NodePointer& step : steps_behind(node)) {
-      const auto lazy_storage = step->lazy_storage.lock();
-      if (step->step->follows_write || (lazy_storage && is_held_by_python(*lazy_storage)))
-        return false;
-      if (lazy_storage && step != node && policy_for(step, results, true) == Policy::Store)
-        results.add(step);
-    }
-    const bool is_ordered = node->step->stream.device().is_cpu() || LateReads::can_be_ordered();
-    bool can = policy_for(node, results, true) != Policy::Store;
-    for_each_input(node, results, [&](const Operand& input) {
-      const auto lazy_storage = input.node->lazy_storage.lock();
-      can &= is_ordered || input.node->step || is_ours_alone(*input.node);
-      can &= input.node->writes.empty() && !(lazy_storage && is_held_by_python(*lazy_storage));
-    });
-    return can;
   }
 
   std::vector<std::weak_ptr<LazyStorage>> waiting_, resting_, saved_;

@@ -1,12 +1,21 @@
 // The rules whose result is put together from blocks of their inputs: each block is one copy.
 #pragma once
 
+#include <ATen/ScalarOps.h>
 #include <ATen/WrapDimUtilsMulti.h>
 
 #include "../aten/concat_shape.h"
-#include "moves.h"
+#include "add2/functors/moves.h"
+#include "add2/torch/scalars.h"
+#include "context.h"
+#include "gains.h"
 
 namespace add2::enable {
+
+// On the host, and narrowed as torch narrows it. Nothing if torch may object to it.
+inline Taken one_element(const at::Scalar& value, at::ScalarType dtype) {
+  return fits(value, dtype) ? Taken(at::detail::scalar_tensor_static(value, dtype, at::kCPU)) : std::nullopt;
+}
 
 // A block of a tensor, without the cost of making a view.
 struct Block {
@@ -129,7 +138,8 @@ struct ConcatLaunches {
 inline bool can_join(const CallContext& context, const ConcatShape& concat,
                      c10::ArrayRef<const Tensor*> parts) {
   for (const Tensor* part : parts) {
-    if (!are_alike(context, {{"first", *parts[0]}, {"part", *part}})) return false;
+    const Tensor& model = context.out ? *context.out : *parts[0];
+    if (part->dtype() != model.dtype() || part->device() != model.device()) return false;
     if (context.out && Range(*context.out).meets(Range(*part))) return false;
     check_memory("cat", {"part", *part});
   }

@@ -58,7 +58,8 @@ py::dict counts(bool reset) {
 void rig(int coverage, bool are_trusted) {
   settings.coverage = Coverage(coverage);
   for (Rule* rule : table()) {
-    for (auto& trust : rule->trust) trust = are_trusted ? Verdict::Agrees : Verdict::Unchecked;
+    for (Verdict& verdict : rule->verdicts)
+      verdict.set(are_trusted ? Verdict::State::Agrees : Verdict::State::Unchecked);
   }
 }
 

@@ -68,11 +68,11 @@ struct CallContext {
     cuda::Table& table = cuda::table_of<Op>();
     const auto limits = probed_route ? cuda::Limits::only(*probed_route) : cuda::Limits();
     if (probed_route) {
-      if (DryRun(table, plan, limits).routes != limits.allowed) throw OtherRoute();
+      if (cuda::DryRun(table, plan, limits).routes != limits.allowed) throw OtherRoute();
     } else if (plan.numel > cuda::tuning::kCompiledAbove && mode == Mode::None && !has_written) {
       cuda::Family& family = table.family(cuda::key_of(plan));
       const cuda::Routes fresh =
-          DryRun(table, plan).routes & cuda::kTypedRoutes & ~family.built & ~family.checked;
+          cuda::DryRun(table, plan).routes & cuda::kTypedRoutes & ~family.built & ~family.checked;
       if (fresh) throw Unchecked{family, cuda::Route(ceil_log2(fresh & -fresh))};
     }
     cuda::Driver(table, plan, &op, CurrentStream(device), limits).run(plan);

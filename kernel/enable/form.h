@@ -4,7 +4,9 @@
 
 #include <ATen/core/IListRef.h>
 
-#include "context.h"
+#include "../verify/probes.h"
+#include "gains.h"
+#include "lowered.h"
 
 namespace add2::enable {
 
@@ -20,6 +22,46 @@ void for_each_tensor(const T& argument, const Body& body) {
   }
 }
 
+// A call's arguments as IValues that do not count as owners of its tensors. Counting one may take
+// the GIL.
+template <size_t N>
+struct Borrowed {
+  template <class... Parameters>
+  explicit Borrowed(const Parameters&... arguments) : items{boxed(arguments)...} {}
+  Borrowed(const Borrowed&) = delete;
+
+  ~Borrowed() {
+    for (c10::IValue& item : items) {
+      if (item.isTensor()) item.toTensor().unsafeReleaseTensorImpl();
+    }
+  }
+
+  std::array<c10::IValue, N> items;
+
+ private:
+  template <class T>
+  static c10::IValue boxed(const T& argument) {
+    if constexpr (std::is_same_v<T, Tensor>) {
+      return c10::MaybeOwnedTraits<Tensor>::createBorrow(argument);
+    } else {
+      return argument;
+    }
+  }
+};
+
+inline std::string first_difference(const Tensor& ours, const Tensor& torchs) {
+  return difference(ours, torchs, /*is_probe=*/probed);
+}
+
+template <class... Tensors>
+std::string first_difference(const std::tuple<Tensors...>& ours, const std::tuple<Tensors...>& torchs) {
+  std::string first;
+  static_for<0, sizeof...(Tensors)>([&](auto k) {
+    if (first.empty()) first = first_difference(std::get<k.value>(ours), std::get<k.value>(torchs));
+  });
+  return first;
+}
+
 // One class serves every form of a signature, which halves the time that the table takes to
 // compile.
 template <class Signature>
@@ -33,18 +75,38 @@ class Kernel<Result(Parameters...)> {
   static constexpr bool kInPlace = std::is_same_v<TypeAt<0, Types<Parameters...>>, Tensor&>;
 
  public:
-  using OurFunction = std::optional<Value> (*)(const CallContext&, Parameters...);
+  // It returns nothing if it declines.
+  using OurFunction = std::optional<Value> (*)(const CallContext&, const fuse::Overload&, Parameters...);
 
   // `Ours(context, arguments...)` is one function for an operator's functional, in-place and out=
-  // forms, so it is not given `out`. It returns nothing if it declines.
+  // forms, so it is not given `out`.
   template <auto Ours>
-  static std::optional<Value> without_out(const CallContext& context, Parameters... arguments) {
+  static std::optional<Value> without_out(const CallContext& context, const fuse::Overload&, Parameters... arguments) {
     constexpr size_t kInputs = sizeof...(Parameters) - (kWrites && !kInPlace);
     return call_with_first<Ours>(std::make_index_sequence<kInputs>{}, context, arguments...);
   }
 
-  Kernel(Rule& rule, OurFunction ours, Result (*torchs)(Parameters...))
-      : rule_(rule), ours_(ours), torchs_(torchs) {}
+  // The call as the table lowers it, to one pointwise step.
+  static std::optional<Value> pointwise(const CallContext& context, const fuse::Overload& overload, Parameters... arguments) {
+    Likeness likeness;
+    (for_each_tensor(arguments, [&](const Tensor& x) { likeness.add(x); }), ...);
+    if (minds_speed() && likeness.is_hopeless()) return std::nullopt;
+    Borrowed<sizeof...(Parameters)> boxed(arguments...);
+    return run_pointwise(context, overload, boxed.items);
+  }
+
+  // The same, to steps that the scheduler plans.
+  static std::optional<Value> scheduled(const CallContext& context, const fuse::Overload& overload, Parameters... arguments) {
+    torch::jit::Stack stack;
+    if (!context.device.is_cuda() || (minds_speed() && !gains_by_detour(std::get<0>(std::tie(arguments...)))))
+      return std::nullopt;
+    torch::jit::push(stack, arguments...);
+    if (!run_scheduled(overload, stack)) return std::nullopt;
+    return c10::impl::PopResult<Value>::call(stack);
+  }
+
+  Kernel(Rule& rule, const c10::OperatorHandle& op, OurFunction ours, Result (*torchs)(Parameters...))
+      : rule_(rule), overload_(op), ours_(ours), torchs_(torchs) {}
 
   Result operator()(Parameters... arguments) const {
     if (mode != Mode::None && (mode == Mode::Comparing || probed != &rule_))
@@ -96,7 +158,7 @@ class Kernel<Result(Parameters...)> {
   std::optional<Value> run_ours(const CallContext& context, Parameters... arguments) const {
     std::optional<Value> result;
     try {
-      result = ours_(context, arguments...);
+      result = ours_(context, overload_, arguments...);
     } catch (const c10::Error&) {
       if (context.has_written)
         throw;  // Otherwise the call is wrong, and the error is to be torch's.
@@ -119,10 +181,10 @@ class Kernel<Result(Parameters...)> {
   // does for a call that only moves blocks whose shapes it names.
   C10_NOINLINE void check_route(at::Device device, cuda::Route route,
                                 Parameters... arguments) const {
-    const Verdict found = examine(rule_, device, [&] {
+    const auto calls = [&] {
       const auto done = c10::make_scope_exit([] { probed_route.reset(); });
       probed_route = route;
-      for (const Probe& probe : kProbes) {
+      for (const Probe& probe : probes()) {
         int which = 0;
         const auto own = [&](auto& argument) -> std::decay_t<decltype(argument)> {
           if constexpr (std::is_same_v<std::decay_t<decltype(argument)>, Tensor>) {
@@ -140,8 +202,10 @@ class Kernel<Result(Parameters...)> {
         };
         if (std::apply(is_taken, owned)) return;
       }
-    });
-    if (found == Verdict::Differs) rule_.trust[1 + device.index()] = found;
+    };
+    Verdict of_route;
+    of_route.settle(device, [&] { return examine(rule_, device, calls); });
+    if (!of_route.agrees()) rule_.on(device).set(Verdict::State::Differs);
   }
 
   C10_NOINLINE std::optional<Value> run_both(const CallContext& context,
@@ -153,6 +217,13 @@ class Kernel<Result(Parameters...)> {
       const InMode comparing(Mode::Comparing);
       before = out.clone();
     }
+    // Batch norm also writes its running statistics, which torch is not to update a second time.
+    std::vector<std::pair<Tensor, Tensor>> statistics;
+    int i = 0;
+    const auto note = [&](const Tensor& x) {
+      if (!kWrites && overload_.writes >> i & 1) statistics.emplace_back(x, (InMode(Mode::Comparing), x.clone()));
+    };
+    ((for_each_tensor(arguments, note), ++i), ...);
     std::optional<Value> ours = run_ours(context, arguments...);
     if (!ours) return ours;
 
@@ -162,7 +233,8 @@ class Kernel<Result(Parameters...)> {
       if (context.out->sizes() != before.sizes()) context.out->resize_(before.sizes());
       context.out->copy_(before);
     }
-    const std::string found = difference(*ours, Value(torchs_(arguments...)));
+    for (const auto& [written, earlier] : statistics) written.copy_(earlier);
+    const std::string found = first_difference(*ours, Value(torchs_(arguments...)));
     if (found.empty()) return ours;
     std::string operands;
     (for_each_tensor(
@@ -173,18 +245,19 @@ class Kernel<Result(Parameters...)> {
   }
 
   Rule& rule_;
+  fuse::Overload overload_;
   OurFunction ours_;
   Result (*torchs_)(Parameters...);
 };
 
-template <class Overload, auto Ours>
-Form form(typename Overload::schema* on_cpu, typename Overload::schema* on_cuda) {
-  using Own = Kernel<typename Overload::schema>;
+template <class Op>
+Form form(typename Kernel<typename Op::schema>::OurFunction ours, typename Op::schema* on_cpu,
+          typename Op::schema* on_cuda) {
   const auto make = [=](Rule& rule, bool cuda) {
-    return torch::CppFunction(Own(rule, Own::template without_out<Ours>, cuda ? on_cuda : on_cpu));
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    return torch::CppFunction(Kernel<typename Op::schema>(rule, op, ours, cuda ? on_cuda : on_cpu));
   };
-  return {c10::str(Overload::name, *Overload::overload_name ? "." : "", Overload::overload_name),
-          make, on_cpu != nullptr};
+  return {c10::str(Op::name, *Op::overload_name ? "." : "", Op::overload_name), make, on_cpu != nullptr};
 }
 
 }  // namespace add2::enable

@@ -56,6 +56,27 @@ inline bool gains_on_gpu(const Traits& call) {
   return call.element_bytes < 8 || outgrows_cache;
 }
 
+// Spots the commonest call that gains nothing, before anything else is worked out for it: one on
+// contiguous tensors of one shape and dtype.
+class Likeness {
+ public:
+  void add(const Tensor& x) {
+    if (x.dim() == 0 && x.is_cpu()) return;
+    if (!first_) first_ = &x;
+    are_alike_ = are_alike_ && x.is_contiguous() && x.dtype() == first_->dtype() && x.sizes() == first_->sizes();
+  }
+
+  bool is_hopeless() const {
+    if (!first_ || !are_alike_) return false;
+    const Traits call{Work::Light, 2, first_->numel(), first_->element_size(), /*casts=*/false, /*is_dense=*/true, true, 0};
+    return first_->is_cpu() || !gains_on_gpu(call);
+  }
+
+ private:
+  const Tensor* first_ = nullptr;
+  bool are_alike_ = true;
+};
+
 // A result that is put together from blocks, as by `cat` and `pad`. torch takes one launch for it,
 // and on the CPU memcpy. With short rows, each of our launches would write a part of every sector.
 inline bool gains_by_blocks(at::Device device, int64_t numel, int64_t element_bytes,
@@ -72,7 +93,7 @@ inline bool gains_by_joining(c10::ArrayRef<const Tensor*> parts, int64_t launche
   return launches == 1 || !std::all_of(parts.begin(), parts.end(), is_easy);
 }
 
-// An operator that reduces, or whose operands must first be viewed. That costs the host more than
+// An operator whose steps are scheduled. That costs the host more than
 // torch's way does, and may need a compilation.
 inline bool gains_by_detour(const Tensor& input) {
   return input.numel() > 2 * cuda::tuning::kCompiledAbove;

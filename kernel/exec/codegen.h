@@ -1,110 +1,11 @@
-// Code as C++, in the terms of add2/chain.h. It defines add2::Op, whose state is its numbers.
+// Turns a kernel's code into C++, in the terms of add2/chain.h.
 #pragma once
-
-#include <c10/util/StringUtil.h>
 
 #include "../schedule/code.h"
 
 namespace add2::fuse {
 
-class Source {
- public:
-  explicit Source(const Code& code) : is_rowwise_(row_shape_of(code)) {
-    for (size_t place = 0; place < code.size(); ++place) {
-      const Instruction& it = code[place];
-      if (it.kind == Kind::Store) {
-        store(it);
-      } else if (it.kind != Kind::Rowwise) {
-        if (it.is_checksummed)
-          checksum_ += c10::str(" ^ bit_cast<uint32_t>(", value(place), ".wide())");
-        body_ += c10::str("    const auto ", value(place), " = ", expression(it), ";\n");
-      }
-    }
-  }
-
-  std::string text() const {
-    std::string text = "#include \"add2/chain.h\"\n";
-    if (is_rowwise_) text += "#include \"add2/device/rowwise.h\"\n";
-    text += c10::str("namespace add2::chain {\n",  //
-                     "struct Program : Functor<", inputs_.size(), ", ", outputs_.size(), "> {\n",
-                     "  static constexpr bool kTakesNumbers = false, kIsHeavy = true;\n",
-                     "  uint64_t numbers[", std::max(numbers_, 1), "];\n");
-    std::string parameters = listed(inputs_), results = listed(outputs_);
-    if (is_rowwise_) {
-      text += c10::str("  static constexpr int kReductions = ", orders_.size(), ";\n",
-                       "  using Orders = Types<", listed(orders_), ">;\n",  //
-                       "  using Slots = Types<", listed(output_slots_), ", ", listed(input_slots_),
-                       ">;\n");
-      parameters = "const Array<uint64_t, kReductions + 1>& reduced, " + parameters;
-      results += terms_ + ", " + checksum_;
-    }
-    return c10::str(text, "  ADD2_FN auto operator()(", parameters, ") const {\n", body_,
-                    "    return outputs(", results, ");\n  }\n};\n}\n",
-                    "namespace add2 { using Op = chain::Program; }\n");
-  }
-
- private:
-  using Kind = Instruction::Kind;
-  using Texts = std::vector<std::string>;
-
-  static std::string value(size_t place) { return c10::str("v", place); }
-  static std::string listed(const Texts& items) { return c10::Join(", ", items); }
-
-  static std::string& slot(Texts& slots, const Instruction& access) {
-    slots.resize(std::max<size_t>(slots.size(), access.slot + 1));
-    return slots[access.slot];
-  }
-
-  static std::string slot_type(const Instruction& access) {
-    return c10::str("cuda::Slot<", name_of(access.dtype), ", ", int(access.extent), ">");
-  }
-
-  void store(const Instruction& it) {
-    slot(output_slots_, it) = slot_type(it);
-    std::string& output = slot(outputs_, it);
-    const std::string stored = value(it.input[0]);
-    // The two halves may come in either order.
-    output = it.half < 0 ? stored + ".for_output()"
-             : it.half == 0
-                 ? c10::str("paired<", name_of(slot_dtype(it)), ">(", stored, ", ", output)
-                 : output + stored + ")";
-  }
-
-  std::string expression(const Instruction& it) {
-    const char* const type = name_of(it.dtype);
-    switch (it.kind) {
-      case Kind::Load: {
-        const std::string name = c10::str("x", int(it.slot));
-        slot(inputs_, it) = c10::str(name_of(slot_dtype(it)), " ", name);
-        slot(input_slots_, it) = slot_type(it);
-        return it.half < 0 ? c10::str("Moved<", type, ">{", name, "}")
-                           : c10::str("half_of<", type, ">(", name, ", ", int(it.half), ")");
-      }
-      case Kind::Number: return c10::str("number<", type, ">(numbers[", numbers_++, "])");
-      case Kind::Cast: return c10::str("as<", type, ">(", value(it.input[0]), ")");
-      case Kind::Reduce:
-        orders_.push_back(it.functor);
-        terms_ += ", " + value(it.input[0]) + ".wide(), " +
-                  (it.inputs > 1 ? value(it.input[1]) + ".wide()" : "0.f");
-        return c10::str("number<", type, ">(reduced[", orders_.size() - 1, "])");
-      default: return application(it);
-    }
-  }
-
-  static std::string application(const Instruction& it) {
-    Texts members{"0"}, arguments;
-    for (int i = 0; i < it.members; ++i) members.push_back(value(it.input[it.inputs + i]));
-    for (int i = 0; i < it.inputs; ++i)
-      arguments.push_back(it.uncast >> i & 1 ? "uncast(" + value(it.input[i]) + ")"
-                                             : value(it.input[i]));
-    return c10::str("apply<", name_of(it.common), ", ", name_of(it.dtype), ">(functor<", it.functor,
-                    ", ", name_of(it.common), ">(", listed(members), "), ", listed(arguments), ")");
-  }
-
-  bool is_rowwise_;
-  std::string body_, terms_, checksum_ = "0u";
-  Texts inputs_, outputs_, input_slots_, output_slots_, orders_;
-  int numbers_ = 0;
-};
+// The source defines the functor add2::Op, whose state is the kernel's numbers.
+std::string source_of(const Code& code);
 
 }  // namespace add2::fuse

@@ -1,7 +1,8 @@
 // What `explain` is told about a call.
 #pragma once
 
-#include "kernel_cache.h"
+#include "../schedule/scheduler.h"
+#include "program.h"
 
 namespace add2::fuse {
 
@@ -23,37 +24,19 @@ struct Log {
     Reason reason;
   };
 
+  // A kernel. `first` is the step of one of its results.
+  void add(Program& program, const FusionGroup& group, const Step& first);
+
+  // The steps behind these roots have gone to torch.
+  void add(const Nodes& roots, Left::Reason reason);
+
+  void add(const Schedule& schedule, const Nodes& roots);
+
   std::function<int()> line;  // Numbers the line of the user's code that is running.
   std::vector<Kernel> kernels;
   std::vector<Left> left;
-  int64_t eager_bytes = 0, bytes = 0;  // Of the recorded calls.
-
-  void add(Program& program, const FusionGroup& group, at::Device device) {
-    Kernel kernel{
-        &program,      device, {}, -1, int(group.inputs.size()), int(group.outputs.size()),
-        group.bytes(), 0};
-    std::vector<const Step*> seen;
-    for (const Step* step : group.origins) {
-      if (!step || std::count(seen.begin(), seen.end(), step)) continue;
-      seen.push_back(step);
-      const auto is_of_call = [&](const Step* other) {
-        return other->invocation == step->invocation;
-      };
-      if (std::count_if(seen.begin(), seen.end(), is_of_call) == 1)
-        kernel.operators.push_back(name_of(step->invocation->op));
-      kernel.eager_bytes += step->eager_bytes();
-      kernel.line = step->line;
-    }
-    bytes += kernel.bytes;
-    kernels.push_back(std::move(kernel));
-  }
-
-  void add(const Nodes& roots, Left::Reason reason) {
-    for (const NodePointer& node : steps_behind(roots)) {
-      if (node->step->output == 0) left.push_back({name_of(node->step->invocation->op), reason});
-      bytes += node->step->eager_bytes();
-    }
-  }
+  std::vector<std::pair<std::string, std::string>> schedules;  // A graph's dump, and its schedule's.
+  int64_t eager_bytes = 0, bytes = 0;                          // Of the recorded calls.
 };
 
 inline thread_local Log* log = nullptr;

@@ -1,14 +1,14 @@
 // The intermediate representation: a graph of nodes. A node is either memory that exists, or a
-// step that has yet to compute some. A step is pointwise, a concatenation, or a reduction along the
-// last dimension. Views are not nodes: each operand reads a node through a Layout of its own.
+// step that has yet to compute some. A step is pointwise, a concatenation, a gather, or a
+// reduction. Views are not nodes: each operand reads a node through a Layout of its own.
 //
-// `(x[:, 4:] * 2).float()`, for a bf16 x of shape [8, 16], becomes three nodes:
+// `(x[:, 4:] * 2).float()`, for a bf16 x of shape [8, 16], becomes three nodes. dump.h prints them:
 //
-//   n0  memory                                                       x's storage
-//   n1  Pointwise Mul(n0 as [8, 12] with strides [16, 1] + 4, 2.0)   bf16 [8, 12]
-//   n2  Pointwise copy(n1 as [8, 12] with strides [12, 1])           float32 [8, 12]
+//   n0 = memory
+//   n1 = Mul(n0[8, 12 : 16, 1] + 4, number) -> BFloat16[8, 12]
+//   n2 = copy(n1[8, 12]) -> Float[8, 12]
 //
-// Each step also keeps its ATen call, so that torch can run the step in our place.
+// Most steps also keep their ATen call, so that torch can run them in our place.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -26,9 +26,6 @@ namespace add2::fuse {
 
 // For tests without a GPU: the CPU records all that a GPU would, and torch runs every step.
 inline bool cpu_plays_gpu = false;
-
-// For the build, which plans a GPU's kernels on the CPU, and runs none.
-inline bool is_only_planning = false;
 
 using Arguments = c10::ArrayRef<c10::IValue>;  // Of an ATen operator.
 
@@ -60,9 +57,13 @@ struct Number {
   }
 };
 
-// A functor's argument: one of the step's operands, or a number.
+// The offset of an element in its step's result, as an int32. It is the first input of a functor
+// that draws random numbers, whose last five are a RandomStream. See add2/functors/random.h.
+struct Position {};
+
+// A functor's argument: one of the step's operands, a number, or the element's position.
 struct Input {
-  std::variant<int, Number> source;
+  std::variant<int, Number, Position> source;
   bool is_uncast = false;  // To the common dtype. See add2/chain.h.
 };
 
@@ -72,6 +73,13 @@ struct Pointwise {
   c10::SmallVector<Input, 3> inputs = {};
   c10::SmallVector<Number, 2> members = {};
   bool is_costly = false;  // Worth computing once, where the result is broadcast.
+  bool is_never_recomputed = false;  // Computing it takes longer than loading it would.
+
+  // Its last input if that is a number, or else its last member. Null if it has neither.
+  const Number* last_number() const {
+    const Number* const input = std::get_if<Number>(&inputs.back().source);
+    return input || members.empty() ? input : &members.back();
+  }
 };
 
 // Parts that lie end to end along a dimension.
@@ -87,24 +95,68 @@ struct Concat {
   std::vector<Part> parts = {};
 };
 
-// Along the last dimension of its first operand. A second has a scale for each row.
-struct Reduction {
+// An indexed load from the first operand, by the second. Both layouts here have the result's
+// shape. An element of the result is the one in `source`, moved on by `index * stride`.
+struct Gather {
+  Layout source, index;
+  int64_t size, stride;  // Of the source's dimension that is indexed.
+};
+
+// Along the last dimension of its first operand, whose rows are short enough to stay on the chip.
+// So it shares a kernel with the work before and after it. A second operand scales each row.
+struct RowReduction {
   const char* order;  // See add2/device/orders.h.
 };
 
-// Past this, torch's softmax deals a row out in vectors. See long_rows.h.
-constexpr int64_t kLongestShortSoftmax = 9216;
+// A reduction with a kernel of its own, from add2/device/reductions.h. Only the work before it can
+// join that kernel. Each of its results is a step, and they share this.
+struct GridKernel {
+  // A member of the kernel's first argument. For the last three, `value` is an index, and the word
+  // is the address of that result or operand.
+  struct Word {
+    enum class Kind { Bits, Result, Read, Written } kind;
+    uint64_t value;
+  };
 
-// The call as torch would have made it.
+  static constexpr int kMaxWords = 20;
+
+  const char* name;  // From spelled().
+  int64_t blocks;
+  int threads;
+  // Its terms are the step's first operands. They are contiguous, have three dimensions, and are
+  // loaded `width` at a time.
+  int width = 1, terms = 0;
+  int reduced_dim = 2;  // A check may make this dimension of the terms shorter.
+  c10::SmallVector<Word, kMaxWords> words = {};
+  c10::SmallVector<std::pair<std::weak_ptr<Node>, Layout>, 3> results = {};
+};
+
+using GridReduction = std::shared_ptr<GridKernel>;
+
+// Replaces each `{}` in a literal by a number or a name. Equal calls return one address, so that
+// the address can be part of a key.
+const char* spelled(const char* format,
+                    std::initializer_list<std::variant<int64_t, const char*>> parts);
+
+// The call that some steps come from.
 struct Invocation {
+  enum class Kind {
+    Whole,      // One step, which torch can run.
+    List,       // The same for each item of some lists.
+    Rowwise,    // Several steps around row reductions. torch can compute those that are results.
+    Primitive,  // Steps that are no operator of torch's. Each has a kernel to fall back on.
+  };
+
   c10::OperatorHandle op;
-  torch::jit::Stack arguments;  // Without its tensors, which would otherwise stay alive.
+  Kind kind = Kind::Whole;
+  c10::SmallVector<c10::IValue, 4> arguments = {}; // Without its tensors, which would otherwise stay alive.
   int target = -1;              // The argument that it writes.
-  bool is_rowwise = false;      // It reduces, and has become several steps.
-  bool is_as_in_float =
-      false;  // On 16-bit floats it computes what it would on floats, and then rounds.
+  bool is_as_in_float = false;  // On 16-bit floats it computes as on floats, and then rounds.
   bool gains_alone = false;  // Even with nothing before or after, our kernel is the faster.
   std::vector<std::weak_ptr<Node>> statistics = {};  // The results that autograd may save.
+
+  bool is_rowwise() const { return kind == Kind::Rowwise; }
+  bool is_primitive() const { return kind == Kind::Primitive; }
 };
 
 inline std::string name_of(const c10::OperatorHandle& op) {
@@ -113,7 +165,7 @@ inline std::string name_of(const c10::OperatorHandle& op) {
 }
 
 struct Step {
-  std::variant<Pointwise, Concat, Reduction> formula;
+  std::variant<Pointwise, Concat, Gather, RowReduction, GridReduction> formula;
   Layout result;  // Dense.
   c10::Stream stream;
   std::shared_ptr<const Invocation> invocation = {};
@@ -138,6 +190,12 @@ struct Step {
 
   // A step inside an ATen operator. torch cannot compute one by itself, so it is never stored.
   bool is_hidden() const { return output < 0; }
+
+  // Null unless it is a result of a grid reduction.
+  const GridKernel* grid() const {
+    const auto* const reduction = std::get_if<GridReduction>(&formula);
+    return reduction ? reduction->get() : nullptr;
+  }
 
   // The view that this step copies or casts, if that is all that it does.
   const View* copied() const {
@@ -176,13 +234,6 @@ struct Node : std::enable_shared_from_this<Node> {
   uint64_t visit = 0, set = 0;
   int mark = 0;
 };
-
-inline Node* Step::pending_argument() const {
-  for (const Operand& operand : operands) {
-    if (operand.argument >= 0 && operand.node->step) return operand.node.get();
-  }
-  return nullptr;
-}
 
 // Drops the expired entries whenever the list is full, so that adding stays cheap.
 template <class List, class T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 
@@ -17,6 +18,12 @@ struct Layout {
   static Layout of(const Tensor& tensor) {
     return {tensor.scalar_type(), at::DimVector(tensor.sizes()), at::DimVector(tensor.strides()),
             tensor.storage_offset()};
+  }
+
+  // No strides: contiguous.
+  static Layout dense(at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides = {}) {
+    return {dtype, at::DimVector(sizes),
+            strides.empty() ? at::DimVector(c10::contiguous_strides(sizes)) : at::DimVector(strides)};
   }
 
   int64_t itemsize() const { return c10::elementSize(dtype); }
@@ -56,6 +63,14 @@ struct Layout {
   int64_t stride_in(size_t rank, size_t d) const {
     const size_t missing = rank - sizes.size();
     return d < missing || sizes[d - missing] == 1 ? 0 : strides[d - missing];
+  }
+
+  // With one more dimension, of size 1.
+  Layout unsqueezed(int64_t dim) const {
+    Layout wider = *this;
+    wider.sizes.insert(wider.sizes.begin() + dim, 1);
+    wider.strides.insert(wider.strides.begin() + dim, 0);
+    return wider;
   }
 
   // A tensor, made without the dispatcher.

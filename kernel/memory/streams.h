@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "../runtime/selfcheck.h"
+#include "../verify/mode.h"
 
 namespace add2::fuse {
 

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "add2/device/row_shape.h"
@@ -20,9 +21,20 @@ using Numbers = c10::SmallVector<uint64_t, 16>;
 
 // An instruction's value is known by the instruction's place.
 struct Instruction {
-  // A kernel that goes row by row ends in Rowwise, whose inputs hold its RowShape.
-  enum class Kind : uint8_t { Load, Number, Cast, Apply, Reduce, Store, Rowwise };
-  static constexpr int kMaxInputs = 7;
+  enum class Kind : uint8_t {
+    Load,
+    Number,
+    Cast,
+    Apply,
+    Bound,   // Checks an index: (index, size, mask).
+    Gather,  // (offset, index, the table's address, stride)
+    Reduce,
+    Store,
+    Term,     // In place of a Store, in the code of a grid reduction.
+    Rowwise,  // Ends the code of a kernel that goes row by row. Its inputs hold a RowShape.
+    Grid,     // Ends the code of a grid reduction. Its functor is the kernel's name.
+  };
+  static constexpr int kMaxInputs = 10;
 
   const char* functor = nullptr;  // Or the order of a reduction.
   Kind kind;
@@ -31,11 +43,12 @@ struct Instruction {
   int8_t half = -1;    // Of a slot that is two neighbours in memory.
   uint8_t inputs = 0;  // The functor's arguments, which are followed by its members.
   uint8_t members = 0;
-  uint8_t uncast = 0;        // Bit i: input i is not cast to the common dtype.
-  cuda::Extent extent = {};  // Of a slot in a kernel that goes row by row.
-  bool is_checksummed =
-      false;  // A self-check is shown its value before it is rounded. See exec/verifier.h.
+  cuda::Extent extent = {};     // Of a slot in a kernel that is not pointwise.
+  uint16_t uncast = 0;          // Bit i: input i is not cast to the common dtype.
+  uint16_t is_checksummed = 0;  // A check is shown its value before it is rounded.
   std::array<uint16_t, kMaxInputs> input = {};
+
+  bool is_iota() const { return extent >= cuda::Extent::Iota; }
 
   c10::ArrayRef<uint16_t> sources() const {
     return {input.data(), kind == Kind::Cast ? 1u : inputs};

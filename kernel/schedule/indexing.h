@@ -7,10 +7,19 @@ namespace add2::fuse {
 
 // The element of a node that goes with each index of a kernel.
 struct Access {
-  Node* node;
+  // Under a gather, the element lies `index * stride` further on.
+  struct Indirect {
+    int index = -1;  // The place of its value in the kernel's code; -1 if there is no gather.
+    int64_t size = 0, stride = 0;
+  };
+
+  Node* node;  // Null for an iota, whose value is the offset itself.
   at::ScalarType dtype;
   int64_t offset;
   at::DimVector strides;  // 0 along a dimension of size 1, so that equal ones compare equal.
+  Indirect indirect = {};
+
+  bool is_indirect() const { return indirect.index >= 0; }
 
   static Access of(Node* node, const Layout& layout) {
     Access access{node, layout.dtype, layout.offset, layout.strides};
@@ -20,7 +29,8 @@ struct Access {
 
   bool operator==(const Access& other) const {
     return node == other.node && offset == other.offset && dtype == other.dtype &&
-           strides == other.strides;
+           strides == other.strides && indirect.index == other.indirect.index &&
+           indirect.stride == other.indirect.stride;
   }
 
   Layout over(const at::DimVector& sizes) const { return {dtype, sizes, strides, offset}; }
@@ -63,6 +73,7 @@ class Indexing {
     for (size_t i = 0; is_affine && i < sizes.size(); ++i) {
       if (access.strides[i]) is_affine = add_move(i, access.strides[i]);
     }
+    if (is_affine && access.is_indirect()) is_affine = follow(access.indirect);
     if (!is_affine) obstacle = {Obstacle::Cure::Store, node_};
     for (size_t d = 0; !obstacle && d < start_.size(); ++d) {
       if (last(d) >= result.sizes[d]) obstacle = unflattening(d);
@@ -91,6 +102,8 @@ class Indexing {
     for (const Move& move : moves_)
       access.strides[move.dim] = move.step * operand.stride_in(rank, move.along);
     for (size_t d = 0; d < rank; ++d) access.offset += start_[d] * operand.stride_in(rank, d);
+    if (indirect_dim_ >= 0 && operand.stride_in(rank, indirect_dim_))
+      access.indirect = {indirect_.index, indirect_.size, operand.stride_in(rank, indirect_dim_)};
     return access;
   }
 
@@ -108,6 +121,15 @@ class Indexing {
       return moves_.back().step * unit == stride;
     }
     return false;
+  }
+
+  // An index can be pushed through if it picks among the whole of one dimension.
+  bool follow(const Access::Indirect& indirect) {
+    for (size_t d = 0; d < start_.size(); ++d) {
+      if (result_.strides[d] == indirect.stride && result_.sizes[d] == indirect.size && !last(d))
+        indirect_dim_ = d, indirect_ = indirect;
+    }
+    return indirect_dim_ >= 0;
   }
 
   int64_t last(int64_t d) const {
@@ -137,6 +159,8 @@ class Indexing {
   const Layout& result_;
   at::DimVector start_;
   c10::SmallVector<Move, 6> moves_;
+  Access::Indirect indirect_;
+  int64_t indirect_dim_ = -1;
 };
 
 }  // namespace add2::fuse

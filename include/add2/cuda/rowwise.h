@@ -36,6 +36,7 @@ struct RowwiseLaunch {
     arguments.backwards = plan.bytes(plan.outputs) >= tuning::kBackwardsBytes;
     for (int k = 0; k < plan.operands; ++k) {
       arguments.operand[k].data = plan.operand[k].data;
+      arguments.operand[k].step = plan.dim[0].stride[k];
       map_operand(arguments.operand[k].row, plan, k, /*first=*/1);
     }
     blocks = ceil_div(arguments.all_parts, shape.block_rows());

@@ -3,19 +3,13 @@
 
 #include "add2/device/routes.h"
 
-#if __CUDA_ARCH__ >= 700 || !defined(__CUDA_ARCH__)
-// Without it, indexing an array in an argument would copy that argument to the stack.
-#define ADD2_ARGUMENT const __grid_constant__
-#else
-#define ADD2_ARGUMENT const
-#endif
-
 namespace add2::cuda {
 
+// Without __grid_constant__, indexing an array in an argument would copy it to the stack.
 template <class Body, class Sig = typename Body::Signature>
 __global__ void __launch_bounds__(Body::kThreads)
-    kernel(bool backwards, ADD2_ARGUMENT Body body, ADD2_ARGUMENT typename Sig::Op op,
-           ADD2_ARGUMENT typename Arithmetic<Sig>::OwnNumbers numbers) {
+    kernel(bool backwards, const __grid_constant__ Body body, const __grid_constant__ typename Sig::Op op,
+           const __grid_constant__ typename Arithmetic<Sig>::OwnNumbers numbers) {
   const Arithmetic<Sig> arithmetic{op, numbers};
   const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   wait_for_kernel_before();

@@ -36,6 +36,26 @@ struct InputGradient : Functor<5> {
   }
 };
 
+// What rowwise.h asks of its arguments, for contiguous operands. All but the addresses is constant.
+struct DenseRows {
+  struct Operand {
+    struct Map {
+      uint32_t stride;
+
+      ADD2_FN uint32_t offset(uint32_t row) const { return row * stride; }
+    };
+
+    char* data;
+    Map row;
+  };
+
+  uint32_t length, all_parts;
+  Operand operand[6];
+  uint32_t parts = 1;
+  Divisor by_parts = {};
+  uint32_t* checksums = nullptr;
+};
+
 // One thread's columns of one chain. The whole warp must call add_up_to().
 template <class T, bool Centres, int Length>
 class ColumnSums {
@@ -44,7 +64,7 @@ class ColumnSums {
   static constexpr int kRun = 32, kTile = 8;  // Steps that are loaded at once; the shortest tile.
 
  public:
-  __device__ __forceinline__ ColumnSums(const RowwiseArguments<6>& rows, const Chains& chains,
+  __device__ __forceinline__ ColumnSums(const DenseRows& rows, const Chains& chains,
                                         Crew crew)
       : rows_(rows), chains_(chains), chain_(blockIdx.x / crew.blocks) {
     const uint32_t first = blockIdx.x % crew.blocks * crew.columns;
@@ -112,7 +132,7 @@ class ColumnSums {
     }
   }
 
-  const RowwiseArguments<6>& rows_;
+  const DenseRows& rows_;
   const Chains& chains_;
   uint32_t chain_, column_, steps_, done_ = 0;
   bool has_columns_;
@@ -120,15 +140,28 @@ class ColumnSums {
   Sum of_bias_[kWidth];
 };
 
+struct NormGradientWords {
+  char* operand[6];  // In the order of InputGradient's.
+  char* sums;
+  int64_t rows, rounds;
+  int64_t chains, tile_bits, tiles, crew_blocks, crew_columns;
+};
+
 template <class T, bool Centres, int Length, int Width, int Threads, int... Shape>
 __global__ void __launch_bounds__(RowShape{Width, Threads}.block_threads(),
                                   Crew::kThreadsPerProcessor /
                                       RowShape{Width, Threads}.block_threads())
-    norm_gradients(const __grid_constant__ RowwiseArguments<6> arguments,
-                   const __grid_constant__ Chains chains, Crew crew, char* sums, bool rounds) {
+    norm_gradients(const __grid_constant__ NormGradientWords words) {
   using Program = InputGradient<T, Centres, Length>;
-  using Rows = Rowwise<Program, Width, Threads, Shape...>;
+  using Rows = Rowwise<Program, DenseRows, Width, Threads, Shape...>;
   const Program program{};
+  const Chains chains{uint32_t(words.chains), uint32_t(words.tile_bits), uint32_t(words.tiles)};
+  const Crew crew{uint32_t(words.crew_blocks), uint32_t(words.crew_columns)};
+  DenseRows arguments{Length, uint32_t(words.rows)};
+  static_for<0, 6>([&](auto k) {
+    const uint32_t stride = k < Program::kMean ? Length : k < Program::kWeight;
+    arguments.operand[k] = {words.operand[k], {stride}};
+  });
   const uint32_t chain = blockIdx.x / crew.blocks, own = blockIdx.x % crew.blocks * Rows::kRows;
   const uint32_t steps = chains.steps_of(chain), stretch = crew.blocks * Rows::kRows;
   ColumnSums<T, Centres, Length> columns(arguments, chains, crew);
@@ -139,13 +172,21 @@ __global__ void __launch_bounds__(RowShape{Width, Threads}.block_threads(),
     columns.add_up_to(step + stretch);
     __syncthreads();  // Or the warps without columns would run out of the cache's reach.
   }
-  columns.store(sums, rounds);
+  columns.store(words.sums, words.rounds);
 }
 
-// What few chains have stored, to the gradients. A thread has one column of one of the two.
 template <class T>
-__global__ void pair_off_chains(T* weights, T* biases, const float* sums, uint32_t length) {
-  const uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
+struct PairingWords {
+  T *weights, *biases;
+  const float* sums;
+  int64_t length;
+};
+
+// Adds up what few chains have stored. A thread has one column of one of the two gradients.
+template <class T>
+__global__ void pair_off_chains(PairingWords<T> words) {
+  const auto [weights, biases, sums, columns] = words;
+  const uint32_t length = columns, thread = blockIdx.x * blockDim.x + threadIdx.x;
   const uint32_t is_bias = thread / length, column = thread % length;
   wait_for_kernel_before();
   if (is_bias > (biases != nullptr)) return;

@@ -1,4 +1,5 @@
-// How the kernel in rowwise.h is laid over its rows, and what it is given.
+// How the kernels that reduce are laid over their operands, and what they are given. The host and
+// the device both need these.
 #pragma once
 
 #include "add2/device/index_map.h"
@@ -10,6 +11,9 @@ constexpr int kShortestRow = 8, kLongestRow = 10 << 10;
 
 // Rows that need fewer threads than this share a block.
 constexpr int kRowBlock = 128;
+
+// The largest blocks of the grid reductions. group_norm's statistics have a block for each warp.
+constexpr int kColumnThreads = 256, kRowSumThreads = 512, kGroupWarps = 16;
 
 // It is fixed when the kernel is compiled, which makes constants of most addresses, counts and
 // bounds. One shape serves a range of lengths.
@@ -30,6 +34,7 @@ struct RowwiseArguments {
   struct Operand {
     char* data;
     IndexMap<kUsualRank - 1> row;
+    uint32_t step;  // Along the row.
   };
 
   // Without a reduction, a row may be longer than the shape, and is then taken in several parts.
@@ -40,11 +45,34 @@ struct RowwiseArguments {
   Operand operand[N];   // Outputs first.
 };
 
+// The inputs from which a grid reduction computes its terms. See terms.h.
+template <int N>
+struct TermArguments {
+  struct Operand {
+    const char* data;
+    int32_t stride[3];
+  };
+
+  uint32_t size[3];
+  Operand operand[N];
+};
+
 // How an operand meets the rows.
 enum class Extent : uint8_t {
-  Whole,
-  PerRow,
-  Shared,  // All rows have the same, and no reduction needs it: a norm's weights.
+  Whole,    // It moves in aligned packs.
+  PerRow,   // It has one element for each row.
+  Shared,   // All rows have the same, and no reduction needs it: a norm's weights.
+  Strided,  // It moves element by element.
+  // These two are no memory. Their values are the offsets, in int32s, that their loads would have.
+  Iota,  // Consecutive, and aligned as a pack is.
+  StridedIota,
+};
+
+// One of a generated Program's operands.
+template <class T, int Reach>
+struct Slot {
+  using Type = T;
+  static constexpr Extent kExtent = Extent(Reach);
 };
 
 }  // namespace add2::cuda

@@ -12,17 +12,11 @@
 
 namespace add2::cuda {
 
-template <class T, int Reach>
-struct Slot {
-  using Type = T;
-  static constexpr Extent kExtent = Extent(Reach);
-};
-
-// `Program` lists its Slots and Orders. It is called with the results of the reductions, of which
+// `Program` lists its Slots and Orders, and is prepared once by each thread. It is called with the results of the reductions, of which
 // those that are still to come are of no account, and one element of each input. It returns its
 // outputs, then a term and a scale for each reduction, and last its checksum. Each pass keeps what
 // it needs of that, and the compiler drops the rest.
-template <class Program, int Width, int Threads, int Packs, int Sure>
+template <class Program, class Arguments, int Width, int Threads, int Packs, int Sure>
 class Rowwise {
   static constexpr RowShape kShape{Width, Threads, Packs, Sure};
   static constexpr int kLeast = kShape.least(), kMost = clamped(kShape.most(), 0, kLongestRow);
@@ -36,10 +30,11 @@ class Rowwise {
   template <int K>
   static constexpr bool kIsPerRow = SlotAt<K>::kExtent == Extent::PerRow;
   template <int K>
-  using Memory = Packed<typename SlotAt<K>::Type, kIsPerRow<K> ? 1 : Width>;
+  static constexpr bool kIsIota = SlotAt<K>::kExtent >= Extent::Iota;
+  template <int K>
+  using Memory = Packed<typename SlotAt<K>::Type, kIsPerRow<K> || kIsIota<K> ? 1 : Width>;
 
  public:
-  using Arguments = RowwiseArguments<kOperands>;
   static constexpr int kThreads = kShape.block_threads(), kRows = kShape.block_rows();
 
   // `row_for(i)` is the block's i-th row, which may lie past the end.
@@ -65,7 +60,10 @@ class Rowwise {
     static_for<0, Program::kReductions>([&](auto phase) { reduce<phase.value>(); });
     if (!has_row_) return;
     load</*Shared=*/true>();  // They come from the cache, and so need no registers until now.
-    static_for<0, kOutputs>([&](auto k) { store<k.value>(); });
+    // The program's own loads, as in a gather, could not be moved past a store.
+    Pack results[kOutputs][Packs];
+    static_for<0, kOutputs>([&](auto k) { compute<k.value>(results[k]); });
+    static_for<0, kOutputs>([&](auto k) { store<k.value>(results[k]); });
     if (arguments_.checksums && first_ == 0)
       arguments_.checksums[row_] = output<kOutputs + 2 * Program::kReductions>(evaluate(0, 0));
   }
@@ -85,6 +83,8 @@ class Rowwise {
   __device__ __forceinline__ auto evaluate(int pack, int j, Values... values) const {
     if constexpr (K == kOperands) {
       return program_(reduced_, values...);
+    } else if constexpr (kIsIota<K>) {
+      return evaluate<K + 1>(pack, j, values..., iota<K>(pack, j));
     } else {
       const Pack& held = held_[K - kOutputs][kIsPerRow<K> ? 0 : pack];
       return evaluate<K + 1>(pack, j, values...,
@@ -92,12 +92,22 @@ class Rowwise {
     }
   }
 
+  // The mask tells the compiler that neighbours differ in their last bits alone. It can then share
+  // one draw of random numbers among them.
+  template <int K>
+  __device__ __forceinline__ int32_t iota(int pack, int j) const {
+    const uint32_t start = reinterpret_cast<uintptr_t>(start_[K]) / sizeof(int32_t);
+    const uint32_t column = has(pack) ? first_ + pack * Threads * Width : 0;
+    if constexpr (SlotAt<K>::kExtent == Extent::Iota) return ((start + column) & -Width) | j;
+    return start + (column + j) * arguments_.operand[K].step;
+  }
+
   // A pack past the end is the row's first once more, which changes no maximum.
   template <bool Shared>
   __device__ __forceinline__ void load() {
     static_for<kOutputs, kOperands>([&](auto k) {
       constexpr int K = decltype(k)::value;
-      if constexpr (Shared == (SlotAt<K>::kExtent == Extent::Shared)) {
+      if constexpr (!kIsIota<K> && Shared == (SlotAt<K>::kExtent == Extent::Shared)) {
         ADD2_UNROLL
         for (int p = 0; p < (kIsPerRow<K> ? 1 : Packs); ++p)
           held_[K - kOutputs][p] = Memory<K>::load(has(p) ? address<K>(p) : start_[K], 0);
@@ -106,15 +116,22 @@ class Rowwise {
   }
 
   template <int K>
-  __device__ __forceinline__ void store() const {
+  __device__ __forceinline__ void compute(Pack (&packs)[Packs]) const {
     constexpr int kCount = kIsPerRow<K> ? 1 : Width;
     ADD2_UNROLL
     for (int p = 0; p < (kIsPerRow<K> ? 1 : Packs); ++p) {
       Array<decltype(output<K>(evaluate(0, 0))), kCount> values;
       ADD2_UNROLL
       for (int j = 0; j < kCount; ++j) values[j] = output<K>(evaluate(p, j));
-      if (kIsPerRow<K> ? first_ == 0 : has(p))
-        Memory<K>::store(address<K>(p), 0, Memory<K>::from(values));
+      packs[p] = Memory<K>::from(values);
+    }
+  }
+
+  template <int K>
+  __device__ __forceinline__ void store(const Pack (&packs)[Packs]) const {
+    ADD2_UNROLL
+    for (int p = 0; p < (kIsPerRow<K> ? 1 : Packs); ++p) {
+      if (kIsPerRow<K> ? first_ == 0 : has(p)) Memory<K>::store(address<K>(p), 0, packs[p]);
     }
   }
 
@@ -208,13 +225,15 @@ class Rowwise {
 };
 
 template <class Program, int... Shape>
-__global__ void __launch_bounds__(Rowwise<Program, Shape...>::kThreads)
+__global__ void __launch_bounds__(RowShape{Shape...}.block_threads())
     rowwise(const __grid_constant__ RowwiseArguments<Program::kOperands> arguments,
             const __grid_constant__ Program program) {
-  using Rows = Rowwise<Program, Shape...>;
+  using Rows = Rowwise<Program, RowwiseArguments<Program::kOperands>, Shape...>;
   const uint32_t block = arguments.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  Rows rows(arguments, program, [&](uint32_t i) { return block * Rows::kRows + i; });
+  Program own = program;
+  Rows rows(arguments, own, [&](uint32_t i) { return block * Rows::kRows + i; });
   wait_for_kernel_before();
+  own.prepare();
   rows.run();
 }
 

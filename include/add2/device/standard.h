@@ -3,6 +3,7 @@
 #pragma once
 
 #ifndef __CUDACC_RTC__
+#include <cassert>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>

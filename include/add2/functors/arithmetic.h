@@ -59,31 +59,6 @@ struct Addcmul : Functor<3> {
   }
 };
 
-// Inference only.
-struct BatchNorm : Functor<5> {
-  static constexpr bool kTakesNumbers = false, kIsForCpus = false;
-
-  Scalar epsilon;
-
-  template <class T>
-  ADD2_FN T operator()(T x, T mean, T variance, T weight, T bias) const {
-    return std::fma(rounded_product(weight, x - mean), inverse_root(variance + epsilon.as<T>()),
-                    bias);
-  }
-};
-
-// What batch norm returns beside its result, for the backward pass.
-struct BatchNormStatistics : Functor<2, 2> {
-  static constexpr bool kTakesNumbers = false, kIsForCpus = false;
-
-  Scalar epsilon;
-
-  template <class T>
-  ADD2_FN Array<T, 2> operator()(T mean, T variance) const {
-    return {mean, inverse_root(variance + epsilon.as<T>())};
-  }
-};
-
 ADD2_BUILT_IN(Mul, Uniform<kLayoutRoutes | kFlatWithNumbers, BFloat16>,
               Uniform<kBasicRoutes | kFlatWithNumbers, Half, float>,
               Mixed<kBasicRoutes, float, float, BFloat16, float>,
@@ -93,8 +68,5 @@ ADD2_BUILT_IN(Mul, Uniform<kLayoutRoutes | kFlatWithNumbers, BFloat16>,
 ADD2_BUILT_IN(Div, Uniform<kBasicRoutes, BFloat16, Half, float>)
 ADD2_BUILT_IN(Neg, Uniform<kSlicingRoutes, BFloat16>, Uniform<kBasicRoutes, Half, float>)
 ADD2_BUILT_IN(Addcmul, Uniform<kBasicRoutes, BFloat16, Half, float>)
-ADD2_BUILT_IN(BatchNorm, Uniform<kBasicRoutes, BFloat16>)
-ADD2_BUILT_IN(BatchNormStatistics,
-              Mixed<routes(Route::Scattered), float, float, float, BFloat16, BFloat16>)
 
 }  // namespace add2

@@ -107,6 +107,30 @@ struct Minimum : Selection<2> {
   }
 };
 
+struct HardtanhBackward : Functor<2> {
+  Scalar low, high;
+
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    return x <= low.as<T>() || x >= high.as<T>() ? 0 : grad;
+  }
+};
+
+// torch's kernels for lists pick another of two zeros, or of two NaNs, than its others do.
+struct ListMaximum : Functor<2> {
+  template <class T>
+  ADD2_FN T operator()(T a, T b) const {
+    return a != a || a > b ? a : b;
+  }
+};
+
+struct ListMinimum : Functor<2> {
+  template <class T>
+  ADD2_FN T operator()(T a, T b) const {
+    return a != a || a < b ? a : b;
+  }
+};
+
 struct MaskedFill : Selection<3> {
   template <class T>
   ADD2_FN T operator()(T x, bool mask, T value) const {

@@ -188,4 +188,51 @@ struct Hardswish : Functor<1> {
   }
 };
 
+struct HardsigmoidBackward : Functor<2> {
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    return x > -3 && x < 3 ? rounded_product(grad, T(1.f / 6)) : 0;
+  }
+};
+
+struct HardswishBackward : Functor<2> {
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    return x <= -3 ? 0 : x < 3 ? rounded_product(grad, x / 3 + T(0.5)) : grad;
+  }
+};
+
+// `x` is the forward pass's result, where that has overwritten its input.
+template <bool IsResult>
+struct EluBackward : Functor<2> {
+  Scalar alpha, scale, input_scale;
+
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    if (!(x <= 0)) return rounded_product(grad, scale.as<T>());
+    const T height = rounded_product(alpha.as<T>(), scale.as<T>());
+    const T scaled = grad * input_scale.as<T>();
+    return IsResult ? rounded_product(scaled, rounded_sum(x, height))
+                    : rounded_product(scaled * height, std::exp(x * input_scale.as<T>()));
+  }
+};
+
+struct SoftplusBackward : Functor<2> {
+  Scalar beta, threshold;
+
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    const T scaled = x * beta.as<T>(), power = std::exp(scaled);
+    return scaled > threshold.as<T>() ? grad : grad * power / (power + 1);
+  }
+};
+
+struct MishBackward : Functor<2> {
+  template <class T>
+  ADD2_FN T operator()(T grad, T x) const {
+    const T gate = 1 / (1 + std::exp(-x)), ramp = std::tanh(std::log1p(std::exp(x)));
+    return rounded_product(grad, ramp + x * gate * (1 - ramp * ramp));
+  }
+};
+
 }  // namespace add2

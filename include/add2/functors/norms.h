@@ -103,9 +103,76 @@ struct LogShare : Functor<2> {
   }
 };
 
+// The two for long rows, whose sums may be too large for Share.
+struct Softmax : Functor<3> {
+  ADD2_FN float operator()(float x, float peak, float sum) const {
+    return std::exp(Difference()(x, peak)) / sum;
+  }
+};
+
+struct LogSoftmax : Functor<3> {
+  ADD2_FN float operator()(float x, float peak, float sum) const {
+    return LogShare()(Difference()(x, peak), sum);
+  }
+};
+
+struct LogSoftmaxBackward : Functor<3> {
+  ADD2_FN float operator()(float grad, float output, float sum) const {
+    return std::fma(-std::exp(output), sum, grad);
+  }
+};
+
 struct SoftmaxBackward : Functor<3> {
   ADD2_FN float operator()(float grad, float share, float sum) const {
     return std::fma(-share, sum, grad);
+  }
+};
+
+struct ScaleAndShift : Functor<3> {
+  ADD2_FN float operator()(float x, float scale, float shift) const {
+    return std::fma(scale, x, shift);
+  }
+};
+
+struct GroupNormBackward : Functor<5> {
+  ADD2_FN float operator()(float grad, float x, float scale, float slope, float shift) const {
+    return rounded_sum(std::fma(scale, grad, rounded_product(slope, x)), shift);
+  }
+};
+
+struct BatchNorm : Functor<5> {
+  ADD2_FN float operator()(float x, float mean, float inverse, float weight, float bias) const {
+    return std::fma(rounded_product(weight, x - mean), inverse, bias);
+  }
+};
+
+struct InverseOfVariance : Functor<2> {
+  ADD2_FN float operator()(float variance, float epsilon) const {
+    return inverse_root(rounded_sum(variance, epsilon));
+  }
+};
+
+// With running statistics, where nothing needs the inverse deviation to be stored.
+struct BatchNormOfVariance : Functor<6> {
+  ADD2_FN float operator()(float x, float mean, float variance, float weight, float bias,
+                           float epsilon) const {
+    return BatchNorm()(x, mean, InverseOfVariance()(variance, epsilon), weight, bias);
+  }
+};
+
+// `sum` is that of the gradient over a channel, and `share` the reciprocal of its count.
+struct BatchNormBackward : Functor<7> {
+  ADD2_FN float operator()(float grad, float x, float mean, float slope, float sum, float scale,
+                           float share) const {
+    const float projected = std::fma(-slope, x - mean, grad);
+    return rounded_product(rounded_sum(projected, -rounded_product(sum, share)), scale);
+  }
+};
+
+struct ChannelsLastBatchNormBackward : Functor<7> {
+  ADD2_FN float operator()(float grad, float x, float mean, float slope, float sum, float scale,
+                           float share) const {
+    return rounded_product(std::fma(-slope, x - mean, std::fma(-sum, share, grad)), scale);
   }
 };
 

@@ -1,0 +1,131 @@
+"""Runs an optimizer's step, and decides whether its `_foreach_*` calls may wait for each other.
+
+Those calls write the program's own tensors, and nothing would hear of a C++ extension or a Triton
+kernel that read one meanwhile. So they wait only if the step's bytecode shows that it reaches no
+native code but torch's and Python's own. Any other step is fused as a model's call is.
+"""
+
+import builtins
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer, optimizer
+
+from .._extension import C
+from . import call_model, call_step
+
+_TORCH = Path(torch.__path__[0])
+# Their functions call operators, and whatever function they wrap.
+_TRUSTED_FILES = tuple(str(_TORCH / x) for x in ("optim", "nn/utils", "utils/_contextlib.py"))
+_COMPILERS = {"compile", "jit", "_dynamo", "_inductor", "cpp_extension"}
+_OPAQUE_BUILTINS = {"eval", "exec", "__import__", "globals", "vars"}
+_DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def _is_standard(module: str | None) -> bool:
+    package = (module or "").partition(".")[0]
+    return package == "torch" or (package in sys.stdlib_module_names and package != "ctypes")
+
+
+class _Reach:
+    """Follows every name that an optimizer's code could call."""
+
+    def __init__(self, owner: Optimizer) -> None:
+        self._owner = owner
+        self._seen: set[int] = {id(owner), id(owner.state)}
+
+    def is_closed(self, value: Any, attributes: frozenset[str] = frozenset()) -> bool:
+        """`attributes` are those that the code at hand loads, from whichever object."""
+        if isinstance(value, ModuleType):
+            if _is_standard(value.__name__):
+                return attributes.isdisjoint(_COMPILERS)
+            members = (vars(value)[x] for x in attributes & vars(value).keys())
+            return not any(isinstance(x, ModuleType) or not self.is_closed(x) for x in members)
+        if isinstance(value, _DATA) or id(value) in self._seen:
+            return True
+        self._seen.add(id(value))
+        if isinstance(value, list | tuple | set | dict):
+            items = value.values() if isinstance(value, dict) else value
+            return all(self.is_closed(x, attributes) for x in items)
+        if isinstance(value, MethodType):
+            return value.__self__ is self._owner and self.is_closed(value.__func__)
+        if isinstance(value, staticmethod | classmethod | property):
+            return self.is_closed(value.fget if isinstance(value, property) else value.__func__)
+        if isinstance(value, FunctionType):
+            return self._is_closed_function(value)
+        if isinstance(value, type) and isinstance(self._owner, value):
+            return True  # Its methods are followed by their names.
+        is_named = isinstance(value, type) or inspect.isbuiltin(value)
+        return is_named and _is_standard(value.__module__)
+
+    def _is_closed_function(self, function: FunctionType) -> bool:
+        file = function.__code__.co_filename
+        if file.startswith(_TRUSTED_FILES) or hasattr(function, "_add2_fused"):
+            return self.is_closed(getattr(function, "__wrapped__", None))
+        if function.__module__ == "typing":
+            return True
+        found = list(_instructions(function.__code__))
+        names = {x.argval for x in found if x.opname == "LOAD_GLOBAL"}
+        attributes = frozenset(x.argval for x in found if x.opname.endswith(("_ATTR", "_METHOD")))
+        if names & _OPAQUE_BUILTINS or any(x.opname == "IMPORT_NAME" for x in found):
+            return False
+        scopes = [vars(x) for x in (self._owner, *type(self._owner).__mro__[:-1])]
+        reached = [
+            *(function.__globals__.get(x, vars(builtins).get(x)) for x in names),
+            *inspect.getclosurevars(function).nonlocals.values(),
+            *(scope[x] for scope in scopes for x in attributes & scope.keys()),
+            function.__defaults__,
+            function.__kwdefaults__,
+        ]
+        return all(self.is_closed(x, attributes) for x in reached)
+
+
+def _hooks(owner: Optimizer) -> tuple[Any, ...]:
+    return (
+        *optimizer._global_optimizer_pre_hooks.values(),
+        *owner._optimizer_step_pre_hooks.values(),
+        *owner._optimizer_step_post_hooks.values(),
+        *optimizer._global_optimizer_post_hooks.values(),
+    )
+
+
+def _uses_only_operators(owner: Optimizer, step: Callable[..., Any]) -> bool:
+    # A wrapper, such as accelerate's, may not have called Optimizer's constructor.
+    if "_optimizer_step_pre_hooks" not in vars(owner):
+        return False
+    # The answer is kept, as plain data, until the code or the kinds of the attributes change.
+    hooks = _hooks(owner)
+    key = hash((step, *map(id, hooks), *map(type, vars(owner).values()), len(owner.param_groups)))
+    verdicts = vars(owner).setdefault("_add2_verdicts", {})
+    if key not in verdicts:
+        verdicts[key] = _Reach(owner).is_closed([step, *hooks])
+    return bool(verdicts[key])
+
+
+def run_step(
+    owner: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """A closure is the program's own code, and runs as it would outside the step."""
+    if not _uses_only_operators(owner, step):
+        return call_model(step, args, kwargs)
+
+    def outside(value: Any) -> Any:
+        if not callable(value):
+            return value
+        return lambda *a, **k: C.fuse_leave(functools.partial(value, *a, **k))
+
+    return call_step(step, tuple(map(outside, args)), {k: outside(x) for k, x in kwargs.items()})
