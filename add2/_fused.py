@@ -1,4 +1,4 @@
-"""`fuse`, for functions and for modules."""
+"""`fuse`, for functions, modules and optimizers."""
 
 import copy
 import functools
@@ -8,18 +8,30 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from torch import nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
 
 from ._rows import Rows
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=nn.Module)
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+# The helpers that a module pickled by add2 0.3 refers to.
+_OLD_NAMES = ("_Unfused", "_method", "_replicate")
 
 
 @functools.cache
 def engine(part: str = "") -> Any:
     return importlib.import_module(f"._fuse{part}", __package__)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Dynamo would otherwise compile a wrapper's frame, once for each class that it wraps."""
+    strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+    set_code_exec_strategy(function.__code__, strategy)
 
 
 class Fused(Generic[Parameters, Result]):
@@ -136,32 +148,39 @@ class FusedObject(Fused[Parameters, Result]):
 
 
 def __getattr__(name: str) -> Any:
+    if name not in _OLD_NAMES:
+        raise AttributeError(name)
     from . import _migration
 
-    if name not in _migration.OLD_NAMES:
-        raise AttributeError(name)
     return _migration.old_helper()
 
 
 @overload
 def fuse(function: Model) -> Model: ...  # type: ignore[overload-overlap]
 @overload
+def fuse(function: AnyOptimizer) -> AnyOptimizer: ...
+@overload
 def fuse(function: Callable[Parameters, Result]) -> Fused[Parameters, Result]: ...
 def fuse(function: Any) -> Any:
     """Runs the pointwise operators of a function or a module in few kernels, and their gradients.
 
     A call returns what it would in eager mode. A module is returned itself, and from then on every
-    outermost call of it, or of one of its submodules, is fused.
+    outermost call of it, or of one of its submodules, is fused. An optimizer is returned itself
+    too, with its `step` fused.
     """
     if isinstance(function, nn.Module):
         from ._fused_modules import fuse_module  # It builds on the classes above.
 
         fuse_module(function)
         return function
+    if isinstance(function, Optimizer):
+        from ._fused_optimizers import fuse_optimizer
+
+        fuse_optimizer(function)
+        return function
     if not callable(function):
-        raise TypeError(
-            f"add2.fuse: expected a function or a module, not {type(function).__name__}"
-        )
+        kind = type(function).__name__
+        raise TypeError(f"add2.fuse: expected a function, a module or an optimizer, not {kind}")
     # Whatever has a name, or binds as a method does, is taken for a function.
     is_function = hasattr(function, "__name__") or hasattr(type(function), "__get__")
     return (Fused if is_function else FusedObject)(function)

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.compiler import is_dynamo_compiling
 
 from ._extension import C
-from ._fused import FusedModel, engine
+from ._fused import FusedModel, engine, never_compile
 
 # In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
 _FLAG = "_add2_fused"
@@ -94,10 +93,8 @@ class _Attribute:
 
 @functools.cache
 def _install() -> None:
-    # Dynamo would otherwise compile these frames, once for each class of module.
-    for function in (_FusedCall.__get__, _call_fused):
-        strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
-        set_code_exec_strategy(function.__code__, strategy)
+    never_compile(_FusedCall.__get__)
+    never_compile(_call_fused)
     nn.Module._compiled_call_impl = _FusedCall()  # type: ignore[assignment]
     every_name = nn.Module.__dir__
 

@@ -12,8 +12,6 @@ from torch import nn
 from ._fused import FusedModel
 from ._fused_modules import fuse_module
 
-OLD_NAMES = ("_Unfused", "_method", "_replicate")
-
 
 class _Helper:
     """What the unpickler gets for each of the old names. It is dropped from the module's state."""

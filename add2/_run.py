@@ -15,6 +15,7 @@ from typing import Any
 
 from ._enable import check_names, enable, stats
 from ._fused_modules import fuse_every_module
+from ._fused_optimizers import fuse_every_optimizer
 
 
 def _report(process: int) -> None:
@@ -28,6 +29,7 @@ def switch_on(exclude: list[str], verify: bool, fuse: bool) -> None:
         enable(device, exclude=exclude, verify=verify)
     if fuse:
         fuse_every_module()
+        fuse_every_optimizer()
     atexit.register(_report, os.getpid())
 
 
@@ -37,7 +39,7 @@ def run(words: list[str]) -> None:
         usage="%(prog)s [--fuse] [--verify] [--exclude NAMES] (script.py | -m module) [ARGS ...]",
         description="Runs a program with add2 enabled on every device, and prints add2.stats().",
     )
-    parser.add_argument("--fuse", action="store_true", help="fuse every outermost module call")
+    parser.add_argument("--fuse", action="store_true", help="fuse every model and optimizer")
     parser.add_argument("--verify", action="store_true", help="check every call against torch")
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAMES",

@@ -23,13 +23,14 @@ from models import switched
 from processes import Stage, in_stages
 from results import Goal, Results, Row, argument_parser
 from timing import count_synchronizations, kernel_time, race, synchronize
-from workloads import JOBS, Fuse, Job
+from workloads import JOBS, Fuse, Job, MakeOptimizer, stock_optimizer
 
 FIRST_STEPS = 3
 GOAL = Goal(0.98, "torch", also="enable")
 
 LEGEND = f"""\
-torch is eager mode, enable is add2.enable() alone, and add2 is enable() with fuse.
+torch is eager mode, enable is add2.enable() alone, and add2 is enable() with the model and the
+  optimizer fused.
 µs: the median wall time of a step, from an idle device until it is idle again.
 host ms: the part of that time until the step returns. The GPU starts with an empty queue, so this
   is the cost of enqueueing the step. It includes waiting only where the step synchronizes (see
@@ -54,9 +55,14 @@ def compile_in_place(model: Any) -> Any:
     return model
 
 
+def fused_by_add2(kind: MakeOptimizer, *args: Any, **options: Any) -> torch.optim.Optimizer:
+    return add2.fuse(kind(*args, **options))
+
+
 @dataclass(frozen=True)
 class Contender:
     fuse: Fuse = lambda model: model
+    optimizer: MakeOptimizer = stock_optimizer
     enables: bool = False
     exact: bool = True  # Whether it promises eager's bits.
     starts_cold: bool = True  # Whether no contender before it has compiled its kernels.
@@ -65,7 +71,7 @@ class Contender:
 # They warm up in this order.
 CONTENDERS = {
     "torch": Contender(),
-    "add2": Contender(add2.fuse, enables=True),
+    "add2": Contender(add2.fuse, fused_by_add2, enables=True),
     "enable": Contender(enables=True, starts_cold=False),
     "compile": Contender(compile_in_place, exact=False),
 }
@@ -80,7 +86,7 @@ class Copy:
         self.host_times: list[float] = []
         self.held_bytes = self.peak_bytes = 0
         with self._counting_memory():
-            self.workload = job.create(device, contender.fuse)
+            self.workload = job.create(device, contender.fuse, contender.optimizer)
 
     @contextlib.contextmanager
     def _counting_memory(self) -> Iterator[None]:

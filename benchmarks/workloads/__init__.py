@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from . import diffusion, language, nanogpt, reinforcement, science, vision
-from .common import Fuse, Setup, Workload
+from .common import Fuse, MakeOptimizer, Setup, Workload, stock_optimizer
 
-__all__ = ["JOBS", "Fuse", "Job", "Workload"]
+__all__ = ["JOBS", "Fuse", "Job", "MakeOptimizer", "Workload", "stock_optimizer"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,16 @@ class Job:
     def missing(self) -> list[str]:
         return [name for name in self.libraries if not importlib.util.find_spec(name)]
 
-    def create(self, device: str, fuse: Fuse = lambda model: model) -> Workload:
+    def create(
+        self,
+        device: str,
+        fuse: Fuse = lambda model: model,
+        optimizer: MakeOptimizer = stock_optimizer,
+    ) -> Workload:
         """A new copy, with the same weights and data at every call. On the CPU it is tiny."""
         torch.manual_seed(0)
         with torch.device(device):
-            return self.build(Setup(device, device == "cpu", fuse))
+            return self.build(Setup(device, device == "cpu", fuse, optimizer))
 
 
 _WHOLE, _STEP = "complete jobs", "training steps"

@@ -11,6 +11,12 @@ T = TypeVar("T")
 
 # It takes a model or a function, and returns what to use in its place.
 Fuse = Callable[[Any], Any]
+# It takes an optimizer's class and arguments, and returns the optimizer.
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+
+
+def stock_optimizer(kind: MakeOptimizer, *args: Any, **options: Any) -> torch.optim.Optimizer:
+    return kind(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class Setup:
     device: str
     tiny: bool
     fuse: Fuse
+    optimizer: MakeOptimizer
 
     def size(self, full: T, tiny: T) -> T:
         return tiny if self.tiny else full

@@ -54,7 +54,9 @@ def train_unet(setup: Setup) -> Workload:
             prediction = unet(noisy, timesteps, encoder_hidden_states=prompts).sample
         return F.mse_loss(prediction.float(), noise)
 
-    return training(unet, torch.optim.AdamW(unet.parameters(), lr=1e-5), compute_loss)
+    return training(
+        unet, setup.optimizer(torch.optim.AdamW, unet.parameters(), lr=1e-5), compute_loss
+    )
 
 
 def text_to_image(setup: Setup) -> Workload:

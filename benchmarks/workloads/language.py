@@ -65,7 +65,9 @@ def _train_in_bf16(setup: Setup, model: Any, rate: float, **batch: Tensor) -> Wo
         with setup.autocast():
             return model(**batch).loss
 
-    return training(model, torch.optim.AdamW(trainable(model), lr=rate), compute_loss)
+    return training(
+        model, setup.optimizer(torch.optim.AdamW, trainable(model), lr=rate), compute_loss
+    )
 
 
 def finetune_bert(setup: Setup) -> Workload:
@@ -73,7 +75,7 @@ def finetune_bert(setup: Setup) -> Workload:
     model = setup.fuse(_bert(setup, classes=3).train())
     batch = _padded(_tokens(setup, model, 32, 256))
     labels = torch.randint(3, (len(batch["input_ids"]),))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    optimizer = setup.optimizer(torch.optim.AdamW, model.parameters(), lr=2e-5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=100)
     # From the default scale, the first steps could overflow and skip the optimizer.
     scaler = torch.amp.GradScaler(setup.device, init_scale=2.0**10)
@@ -120,7 +122,7 @@ def train_experts(setup: Setup) -> Workload:
     )
     ids = _tokens(setup, model, 8, 1024)
     model = setup.fuse(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = setup.optimizer(torch.optim.AdamW, model.parameters(), lr=1e-4)
     return training(model, optimizer, lambda: model(input_ids=ids, labels=ids).loss)
 
 

@@ -70,4 +70,6 @@ def pretrain(setup: Setup) -> Workload:
             _, loss = model(ids, targets)
         return loss
 
-    return training(model, torch.optim.AdamW(groups, lr=6e-4, betas=(0.9, 0.95)), compute_loss)
+    return training(
+        model, setup.optimizer(torch.optim.AdamW, groups, lr=6e-4, betas=(0.9, 0.95)), compute_loss
+    )

@@ -40,7 +40,7 @@ def ppo(setup: Setup) -> Workload:
     """A step is a rollout in many environments, and then an update from each of its quarters."""
     shape = setup.size((16, 1024), (4, 8))
     agent = setup.fuse(ActorCritic())
-    optimizer = torch.optim.Adam(agent.parameters(), lr=3e-4, eps=1e-5)
+    optimizer = setup.optimizer(torch.optim.Adam, agent.parameters(), lr=3e-4, eps=1e-5)
 
     def roll_out() -> list[Tensor]:
         observations = torch.randn(*shape, OBSERVATIONS, device=setup.device)

@@ -23,7 +23,7 @@ def train_graph_attention(setup: Setup) -> Workload:
     def compute_loss() -> Tensor:
         return F.cross_entropy(model(features, edge_index)[labelled], labels[labelled])
 
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = setup.optimizer(torch.optim.Adam, model.parameters(), lr=0.01)
     return training(model, optimizer, compute_loss, max_norm=None)
 
 
@@ -56,7 +56,9 @@ def train_physics_informed(setup: Setup) -> Workload:
         residual = derivative(u, t) + u * slope - viscosity * derivative(slope, x)
         return residual.square().mean()
 
-    return training(model, torch.optim.Adam(model.parameters()), compute_loss, max_norm=None)
+    return training(
+        model, setup.optimizer(torch.optim.Adam, model.parameters()), compute_loss, max_norm=None
+    )
 
 
 # A grid's interior, and its neighbours in the four directions. Rows go north, and columns east.

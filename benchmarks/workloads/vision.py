@@ -32,7 +32,9 @@ def train_resnet(setup: Setup) -> Workload:
             logits = model(images.contiguous(memory_format=torch.channels_last))
             return F.cross_entropy(logits, labels, label_smoothing=0.1)
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
+    optimizer = setup.optimizer(
+        torch.optim.SGD, model.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4
+    )
     return training(model, optimizer, compute_loss, max_norm=None)
 
 
@@ -59,7 +61,7 @@ def train_vit(setup: Setup) -> Workload:
         with setup.autocast():
             return criterion(model(mixed_images), mixed_targets)
 
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, weight_decay=0.05)
+    optimizer = setup.optimizer(torch.optim.AdamW, model.parameters(), lr=5e-4, weight_decay=0.05)
     train = training(model, optimizer, compute_loss)
 
     def step() -> list[Tensor]:
@@ -113,7 +115,9 @@ def _timm_step(
         with setup.autocast():
             return F.cross_entropy(model(images), labels, label_smoothing=0.1)
 
-    return training(model, torch.optim.AdamW(model.parameters(), lr=1e-4), compute_loss)
+    return training(
+        model, setup.optimizer(torch.optim.AdamW, model.parameters(), lr=1e-4), compute_loss
+    )
 
 
 def swin_step(setup: Setup) -> Workload:

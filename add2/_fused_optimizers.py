@@ -1,0 +1,54 @@
+"""`fuse(optimizer)`: the optimizer's own `step` runs in a fused scope.
+
+The optimizer only gains a flag. As torch does for its hooks, the wrapper that reads the flag goes
+on the optimizer's class. So `step` stays a bound method with its signature, which schedulers and
+GradScaler need, and the optimizer holds no reference cycle.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from ._fused import engine, never_compile
+
+_FLAG = "_add2_fused"
+
+
+def _wrap(owner: Any, is_fused: Callable[[tuple[Any, ...]], bool]) -> None:
+    """Replaces `owner.step`, once. `is_fused` is given the arguments of each call."""
+    step = owner.step
+    if getattr(step, _FLAG, False):
+        return
+
+    @functools.wraps(step)
+    def fused_step(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not is_fused(args):
+            return step(*args, **kwargs)
+        return engine().call_model(step, args, kwargs)
+
+    never_compile(fused_step)
+    setattr(fused_step, _FLAG, True)
+    owner.step = fused_step
+
+
+def fuse_optimizer(optimizer: Optimizer) -> None:
+    vars(optimizer)[_FLAG] = True
+    _wrap(type(optimizer), lambda args: _FLAG in vars(args[0]))
+    # A scheduler that was made earlier has put a wrapper of the old method on the instance.
+    if "step" in vars(optimizer):
+        _wrap(optimizer, lambda _: True)
+
+
+@functools.cache
+def fuse_every_optimizer() -> None:
+    """torch calls this method of each optimizer that is made, copied or unpickled."""
+    patch_step = Optimizer._patch_step_function
+
+    def patch_and_fuse_step(optimizer: Optimizer) -> None:
+        patch_step(optimizer)
+        fuse_optimizer(optimizer)
+
+    Optimizer._patch_step_function = patch_and_fuse_step  # type: ignore[method-assign,assignment]

@@ -1,0 +1,95 @@
+"""`fuse(optimizer)` is that optimizer, and its own `step` runs in a fused scope."""
+
+import copy
+import gc
+import inspect
+import pickle
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import LBFGS, SGD, AdamW
+from torch.optim.lr_scheduler import StepLR
+
+import add2
+from support import assert_same, run
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def scopes_of(optimizer):
+    """Gains an item at each step: whether the step was fused."""
+    seen = []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(add2._C.fuse_is_recording()))
+    return seen
+
+
+@pytest.mark.parametrize("kind", [SGD, AdamW, LBFGS])
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_it_takes_eagers_steps_with_a_closure_and_a_scheduler(kind, scheduler_first, device):
+    def train(fuse):
+        torch.manual_seed(0)
+        model, x = nn.Linear(8, 8, device=device), torch.randn(4, 8, device=device)
+        optimizer = kind(model.parameters(), lr=0.1)
+        scheduler = StepLR(optimizer, 1) if scheduler_first else None
+        assert fuse(optimizer) is optimizer and type(optimizer) is kind
+        scheduler, scopes = scheduler or StepLR(optimizer, 1), scopes_of(optimizer)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            return loss
+
+        for _ in range(2):
+            loss = optimizer.step(closure)
+            scheduler.step()
+        assert scopes == [fuse is add2.fuse] * 2
+        return loss.detach(), model.weight.detach()
+
+    for pair in zip(train(add2.fuse), train(lambda x: x), strict=True):
+        assert_same(*pair)
+
+
+def test_a_gradient_scaler_sees_the_signature_and_skips_an_overflow():
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = SGD([weight], lr=0.5)
+    signature = inspect.signature(optimizer.step)
+    scopes, scaler = scopes_of(add2.fuse(optimizer)), torch.amp.GradScaler("cpu")
+    assert inspect.signature(optimizer.step) == signature
+    for factor in (1, torch.inf):
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scopes == [True] and weight.tolist() == [0.5] * 3
+
+
+def test_it_is_copied_saved_and_freed_as_before():
+    weight = nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    optimizer = AdamW([weight])
+    scheduler = StepLR(optimizer, 1)
+    add2.fuse(add2.fuse(optimizer)).step()
+    scopes = scopes_of(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert scopes == [True] and b"add2" not in pickle.dumps(optimizer)
+    for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        assert_same(twin.state_dict()["state"][0]["exp_avg"], optimizer.state[weight]["exp_avg"])
+    gc.disable()
+    try:
+        alive = weakref.ref(optimizer)
+        del optimizer, scheduler
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_the_command_fuses_every_optimizer(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import torch, add2\n"
+        "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
+        "optimizer.step(lambda: print(add2._C.fuse_is_recording()))\n"
+    )
+    assert run(sys.executable, "-m", "add2", "run", "--fuse", tmp_path / "program.py") == "True\n"
