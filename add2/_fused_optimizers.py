@@ -6,6 +6,7 @@ GradScaler need, and the optimizer holds no reference cycle.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,17 +18,17 @@ from ._fused import engine, never_compile
 _FLAG = "_add2_fused"
 
 
-def _wrap(owner: Any, is_fused: Callable[[tuple[Any, ...]], bool]) -> None:
-    """Replaces `owner.step`, once. `is_fused` is given the arguments of each call."""
+def _wrap(owner: Any, optimizer_of: Callable[[tuple[Any, ...]], Any]) -> None:
+    """Replaces `owner.step`, once. `optimizer_of` is given the arguments of each call."""
     step = owner.step
     if getattr(step, _FLAG, False):
         return
 
     @functools.wraps(step)
     def fused_step(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not is_fused(args):
+        if is_dynamo_compiling() or _FLAG not in vars(optimizer := optimizer_of(args)):
             return step(*args, **kwargs)
-        return engine().call_model(step, args, kwargs)
+        return engine(".optimizers").run_step(optimizer, step, args, kwargs)
 
     never_compile(fused_step)
     setattr(fused_step, _FLAG, True)
@@ -36,10 +37,11 @@ def _wrap(owner: Any, is_fused: Callable[[tuple[Any, ...]], bool]) -> None:
 
 def fuse_optimizer(optimizer: Optimizer) -> None:
     vars(optimizer)[_FLAG] = True
-    _wrap(type(optimizer), lambda args: _FLAG in vars(args[0]))
+    _wrap(type(optimizer), lambda args: args[0])
     # A scheduler that was made earlier has put a wrapper of the old method on the instance.
     if "step" in vars(optimizer):
-        _wrap(optimizer, lambda _: True)
+        reference = weakref.ref(optimizer)
+        _wrap(optimizer, lambda _: reference())
 
 
 @functools.cache

@@ -23,7 +23,10 @@ from . import call_model, call_step
 
 _TORCH = Path(torch.__path__[0])
 # Their functions call operators, and whatever function they wrap.
-_TRUSTED_FILES = tuple(str(_TORCH / x) for x in ("optim", "nn/utils", "utils/_contextlib.py"))
+_TRUSTED_FILES = (
+    *(str(_TORCH / x) for x in ("optim", "nn/utils", "utils/_contextlib.py")),
+    str(Path(__file__).parent.with_name("_fused_optimizers.py")),
+)
 _COMPILERS = {"compile", "jit", "_dynamo", "_inductor", "cpp_extension"}
 _OPAQUE_BUILTINS = {"eval", "exec", "__import__", "globals", "vars"}
 _DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
@@ -73,17 +76,19 @@ class _Reach:
         return is_named and _is_standard(value.__module__)
 
     def _is_closed_function(self, function: FunctionType) -> bool:
-        file = function.__code__.co_filename
-        if file.startswith(_TRUSTED_FILES) or hasattr(function, "_add2_fused"):
-            return self.is_closed(getattr(function, "__wrapped__", None))
         if function.__module__ == "typing":
             return True
         found = list(_instructions(function.__code__))
         names = {x.argval for x in found if x.opname == "LOAD_GLOBAL"}
         attributes = frozenset(x.argval for x in found if x.opname.endswith(("_ATTR", "_METHOD")))
+        classes = type(self._owner).__mro__[:-1]
+        if function.__code__.co_filename.startswith(_TRUSTED_FILES):
+            subclasses = [vars(x) for x in classes if not _is_standard(x.__module__)]
+            overrides = [scope[x] for scope in subclasses for x in attributes & scope.keys()]
+            return all(map(self.is_closed, [getattr(function, "__wrapped__", None), *overrides]))
         if names & _OPAQUE_BUILTINS or any(x.opname == "IMPORT_NAME" for x in found):
             return False
-        scopes = [vars(x) for x in (self._owner, *type(self._owner).__mro__[:-1])]
+        scopes = [vars(x) for x in (self._owner, *classes)]
         reached = [
             *(function.__globals__.get(x, vars(builtins).get(x)) for x in names),
             *inspect.getclosurevars(function).nonlocals.values(),
@@ -109,10 +114,11 @@ def _uses_only_operators(owner: Optimizer, step: Callable[..., Any]) -> bool:
         return False
     # The answer is kept, as plain data, until the code or the kinds of the attributes change.
     hooks = _hooks(owner)
-    key = hash((step, *map(id, hooks), *map(type, vars(owner).values()), len(owner.param_groups)))
+    codes = [(id(x), getattr(x, "__code__", type(x))) for x in hooks]
+    key = hash((step, *codes, *map(type, vars(owner).values()), len(owner.param_groups)))
     verdicts = vars(owner).setdefault("_add2_verdicts", {})
     if key not in verdicts:
-        verdicts[key] = _Reach(owner).is_closed([step, *hooks])
+        verdicts[key] = all(map(_Reach(owner).is_closed, (step, *hooks)))
     return bool(verdicts[key])
 
 
