@@ -1,6 +1,7 @@
 """Runs every GPU route, for compute-sanitizer to watch."""
 
 import os
+from functools import partial
 
 # An allocation a tensor, so that memcheck knows where each one ends.
 os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -8,11 +9,10 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 import torch
 
 import add2
-from support import random, same_bits, taking
+from enabled_calls import CALLS
+from reduction_support import CHAINS, NORMS, assert_as_eager, drawn, rows
+from support import random, same_bits, taking, warm_up
 from tables import LAYOUTS, OPERATORS, operands_for
-from test_enable_operators import CALLS
-from test_norm_gradients import NORMS, drawn
-from test_reductions import CHAINS, assert_as_eager, rows
 
 PAIRS = [
     *((dtype, dtype) for dtype in (torch.int8, torch.bfloat16, torch.float64, torch.complex128)),
@@ -52,7 +52,7 @@ for dtype in (torch.bfloat16, torch.float32):
     x, y = (random((2048, n * 1024), dtype, "cuda")[:, :1024] for n in (1, 2))
     with taking("cuda", verify=True):
         for call in CALLS.values():
-            call(x, y)
+            warm_up(partial(call, x, y))
 
 for name in ("mean", "layer_norm", "softmax"):
     function, lengths = CHAINS[name]
@@ -68,7 +68,8 @@ assert_as_eager(lambda x, w: torch.group_norm(x, 32, w, w), [image, weight])
 for shape in ((1031, 100), (300, 4096), (66_001, 36)):
     with taking("cuda", verify=True):
         x, w, b, grad = drawn(shape, torch.bfloat16)
-        NORMS["layer_norm"](*(each.requires_grad_() for each in (x, w, b))).backward(grad)
+        for _ in range(3):
+            NORMS["layer_norm"](*(each.requires_grad_() for each in (x, w, b))).backward(grad)
 index = torch.randint(77, (501, 499), device="cuda").expand(9, -1, -1)
 assert_as_eager(lambda x: x.gather(-1, index), [rows((9, 501, 77), torch.bfloat16)])
 

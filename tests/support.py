@@ -23,8 +23,8 @@ DTYPES = [*INTEGERS, *FLOATS, torch.complex64, torch.complex128]
 
 
 def reduces(name):
-    """Under enable(), torch runs the first call of such an operator while its kernel is made."""
-    return name.endswith(("layer_norm", "rms_norm", "group_norm", "softmax"))
+    """Under enable(), torch runs the first calls of such an operator while its kernels are made."""
+    return name.endswith(("_norm", "softmax"))
 
 
 def label(value):
@@ -76,7 +76,7 @@ def assert_same(actual, expected):
 
 
 class Coverage(enum.IntEnum):
-    """How much enable() takes. See kernel/runtime/mode.h."""
+    """How much enable() takes. See kernel/verify/mode.h."""
 
     GAINS = 0
     EXACT = 1
@@ -121,9 +121,17 @@ def gpu_kernels(work):
     return [event.name for event in profile.events()]
 
 
+def warm_up(work):
+    """Calls `work` until a call needs no new kernel. Returns the results of all the calls."""
+    results, before = [], None
+    while before != (before := add2._C.fuse_compilations()):
+        results.append(work())
+    return results
+
+
 def kernels_run(work):
     """How often fuse launches its own kernels, once they have been compiled."""
-    work()
+    warm_up(work)
     return operators_run(work).count("add2::fuse")
 
 

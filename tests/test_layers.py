@@ -6,7 +6,7 @@ import pytest
 
 from support import ROOT
 
-LAYERS = ["memory", "ir", "schedule", "exec", "defer", "aten", "capture", "enable"]
+LAYERS = ["memory", "ir", "schedule", "verify", "exec", "defer", "aten", "capture", "enable"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

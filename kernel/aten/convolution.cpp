@@ -46,8 +46,9 @@ at::MemoryFormat channels_last(const Tensor& x) {
 
 // Whether it is an image, or a video, whose channels come first.
 bool is_planar(const Tensor& x) {
-  return (x.dim() == 4 || x.dim() == 5) && (x.is_cuda() || cpu_plays_gpu) && is_recordable(x) && x.is_contiguous() && x.is_floating_point() && x.scalar_type() != at::kDouble && is_aligned(x, kAlignment) &&
-         x.size(1) > 1 && x.numel() < INT32_MAX &&
+  return (x.dim() == 4 || x.dim() == 5) && (x.is_cuda() || cpu_plays_gpu) && is_recordable(x) &&
+         x.is_contiguous() && x.is_floating_point() && x.scalar_type() != at::kDouble &&
+         is_aligned(x, kAlignment) && x.size(1) > 1 && x.numel() < INT32_MAX &&
          x.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
 
@@ -118,8 +119,8 @@ Tensor stored_channels_last(const Tensor& x) {
 }
 
 bool is_bias(const Tensor& bias, const Tensor& weight) {
-  return is_recordable(bias) && bias.dtype() == weight.dtype() && bias.device() == weight.device() &&
-         bias.sizes() == at::IntArrayRef(weight.size(0));
+  return is_recordable(bias) && bias.dtype() == weight.dtype() &&
+         bias.device() == weight.device() && bias.sizes() == at::IntArrayRef(weight.size(0));
 }
 
 // Of equals torch keeps the first, and of NaNs the last.
@@ -154,11 +155,10 @@ bool convolution(Lowering& l) {
 
   // cuDNN chooses a kernel for each layout by all of this, and torch keeps it for the thread.
   // The two mostly add in one order.
-  Lowering::Regime regime{l.has(2), context.deterministicCuDNN(),
-                              context.deterministicAlgorithms(),
-                              context.allowTF32CuDNN(at::Float32Op::CONV), thread_number()};
-  for (const at::DimVector& part : {at::DimVector(x.sizes()), at::DimVector(weight.sizes()),
-                                    stride, l.arguments[4].toDimVector(), dilation}) {
+  Lowering::Regime regime{l.has(2), context.deterministicCuDNN(), context.deterministicAlgorithms(),
+                          context.allowTF32CuDNN(at::Float32Op::CONV), thread_number()};
+  for (const at::DimVector& part : {at::DimVector(x.sizes()), at::DimVector(weight.sizes()), stride,
+                                    l.arguments[4].toDimVector(), dilation}) {
     regime.push_back(part.size());
     regime.insert(regime.end(), part.begin(), part.end());
   }
@@ -166,8 +166,9 @@ bool convolution(Lowering& l) {
   if (!l.is_verified(regime, probe, /*is_expected=*/true)) return false;
   const Tensor input = stored_channels_last(x);
   return l.finish({recorded([&] {
-    const Tensor y = at::convolution(input, weight.contiguous(channels_last(x)), {}, stride, l.arguments[4].toDimVector(),
-                                     dilation, /*transposed=*/false, l.arguments[7].toDimVector(), /*groups=*/1);
+    const Tensor y = at::convolution(input, weight.contiguous(channels_last(x)), {}, stride,
+                                     l.arguments[4].toDimVector(), dilation, /*transposed=*/false,
+                                     l.arguments[7].toDimVector(), /*groups=*/1);
     const Tensor planar = y.clone(at::MemoryFormat::Contiguous);
     return l.has(2) ? planar.add_(per_channel(l.tensor(2), y)) : planar;
   })});
@@ -202,7 +203,8 @@ bool max_pool(Lowering& l) {
   const auto sizes = [&](int i) { return l.arguments[i].toDimVector(); };
   return l.finish({recorded([&] {
     if (halves) return pool_pairs(x);
-    return at::max_pool2d(stored_channels_last(x), sizes(1), sizes(2), sizes(3), sizes(4), l.arguments[5].toBool())
+    return at::max_pool2d(stored_channels_last(x), sizes(1), sizes(2), sizes(3), sizes(4),
+                          l.arguments[5].toBool())
         .clone(at::MemoryFormat::Contiguous);
   })});
 }

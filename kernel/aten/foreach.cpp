@@ -12,14 +12,16 @@ bool are_alike(c10::ArrayRef<std::pair<int, Arguments>> lists, bool writes) {
   const Arguments models = lists[0].second;
   if (models.empty()) return false;
   const Tensor& first = models[0].toTensor();
-  if (!first.is_floating_point() || !(first.is_cuda() || cpu_plays_gpu) || !is_plain(first)) return false;
+  if (!first.is_floating_point() || !(first.is_cuda() || cpu_plays_gpu) || !is_plain(first))
+    return false;
   for (const auto& [argument, list] : lists) {
     if (list.size() != models.size()) return false;
     for (size_t row = 0; row < list.size(); ++row) {
       const Tensor &x = list[row].toTensor(), &model = models[row].toTensor();
-      if (!x.defined() || x.dtype() != first.dtype() || x.device() != first.device() || x.numel() == 0 ||
-          x.sizes() != model.sizes() || x.strides() != model.strides() || !x.is_non_overlapping_and_dense() ||
-          needs_grad(x) || has_tangent(x) || (writes && x.is_inference()) || !is_aligned(x, x.element_size()))
+      if (!x.defined() || x.dtype() != first.dtype() || x.device() != first.device() ||
+          x.numel() == 0 || x.sizes() != model.sizes() || x.strides() != model.strides() ||
+          !x.is_non_overlapping_and_dense() || needs_grad(x) || has_tangent(x) ||
+          (writes && x.is_inference()) || !is_aligned(x, x.element_size()))
         return false;
     }
   }
@@ -41,7 +43,7 @@ void choose_functor(std::string_view name, Pointwise& formula, bool has_numbers_
 
 }  // namespace
 
-bool foreach(Lowering& l) {
+bool foreach (Lowering& l) {
   const Rule& rule = *l.overload.rule;
   const std::string_view name = rule.name;
   if (!l.call || !l.arguments[0].isTensorList() || !l.call->may_defer_lists()) return false;
@@ -67,7 +69,8 @@ bool foreach(Lowering& l) {
   if (!are_alike(call.lists, writes) || (has_numbers_list && numbers.size() != rows)) return false;
 
   Pointwise& formula = call.formula;
-  const at::ScalarType dtype = call.lists[0].second[0].toTensor().scalar_type(), wide = at::toOpMathType(dtype);
+  const at::ScalarType dtype = call.lists[0].second[0].toTensor().scalar_type(),
+                       wide = at::toOpMathType(dtype);
   formula.common = formula.gives = dtype;
   const bool inverts = name == "div" && !has_numbers_list;
   for (const c10::IValue& number : numbers) {
@@ -75,23 +78,27 @@ bool foreach(Lowering& l) {
     const double value = number.toScalar().toDouble();
     const Number narrowed(inverts ? 1 / value : value, wide);
     if (call.row_numbers.empty())
-      number_is_input ? formula.inputs.push_back({narrowed, /*is_uncast=*/true}) : formula.members.push_back(narrowed);
+      number_is_input ? formula.inputs.push_back({narrowed, /*is_uncast=*/true})
+                      : formula.members.push_back(narrowed);
     call.row_numbers.push_back(narrowed.bits);
   }
   const auto& bits = call.row_numbers;
-  if (std::adjacent_find(bits.begin(), bits.end(), std::not_equal_to<>()) == bits.end()) call.row_numbers.clear();
+  if (std::adjacent_find(bits.begin(), bits.end(), std::not_equal_to<>()) == bits.end())
+    call.row_numbers.clear();
   if (!rule.functor) {  // copy_ and zero_
     formula.inputs = {call.lists.size() == 2 ? Input{1} : Input{Number(0, dtype)}};
   } else {
     choose_functor(name, formula, has_numbers_list);
   }
 
-  call.invocation = invocation_of(l.overload.op, Invocation::Kind::List, l.arguments, l.overload.target);
+  call.invocation =
+      invocation_of(l.overload.op, Invocation::Kind::List, l.arguments, l.overload.target);
   const Arguments targets = call.lists[0].second;
-  auto results = Tape::get().lists.record(std::move(call), [](c10::ArrayRef<const Tensor*> tensors) {
-    const TensorRefs all(tensors.begin(), tensors.end());
-    Tape::get().flush_for(all, all);
-  });
+  auto results =
+      Tape::get().lists.record(std::move(call), [](c10::ArrayRef<const Tensor*> tensors) {
+        const TensorRefs all(tensors.begin(), tensors.end());
+        Tape::get().flush_for(all, all);
+      });
   if (!results) return false;
   if (!writes) return l.list_result = std::move(results), true;
   for (const c10::IValue& item : targets) item.toTensor().unsafeGetTensorImpl()->bump_version();

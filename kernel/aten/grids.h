@@ -1,4 +1,5 @@
-// Adds the steps of a reduction down columns, or over planes. See add2/device/columns.h and planes.h.
+// Adds the steps of a reduction down columns, or over planes. See add2/device/columns.h and
+// planes.h.
 #pragma once
 
 #include "lowering.h"
@@ -25,8 +26,9 @@ struct KernelPolicy {
 };
 
 // `state_floats` is the size of the source's State. Returns the sink's results.
-c10::SmallVector<Value, 3> reduce_columns(Lowering& l, ColumnOrder order, c10::ArrayRef<Value> terms,
-                                          KernelPolicy source, int state_floats, KernelPolicy sink);
+c10::SmallVector<Value, 3> reduce_columns(Lowering& l, ColumnOrder order,
+                                          c10::ArrayRef<Value> terms, KernelPolicy source,
+                                          int state_floats, KernelPolicy sink);
 
 struct PlaneOrder {
   int threads, line;  // Of torch's block, and of one of its lines.

@@ -13,18 +13,23 @@ namespace {
 // nothing unless it spares a large source its memory.
 bool may_load(Lowering& l, const Tensor& self, const Tensor& index) {
   const int64_t dim = l.arguments[1].toInt();
-  return self.is_cuda() && -self.dim() <= dim && dim < self.dim() && l.add_operand(0, self) && l.add_operand(2, index) &&
-         span_of(self) < INT32_MAX && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
+  return self.is_cuda() && -self.dim() <= dim && dim < self.dim() && l.add_operand(0, self) &&
+         l.add_operand(2, index) && span_of(self) < INT32_MAX &&
+         (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
 }
 
 // `index` has the result's sizes.
 bool load(Lowering& l, const Tensor& self, Layout index) {
   const int64_t dim = at::maybe_wrap_dim(l.arguments[1].toInt(), self.dim());
   const bool spares_source = LazyTensor::of(self) && !is_small(self, /*millions=*/1);
-  if (index.numel() >= INT32_MAX || (minds_speed() && index.numel() < cuda::tuning::kCompiledAbove && !spares_source)) return false;
-  Layout source{self.scalar_type(), index.sizes, at::DimVector(self.strides())}, result = Layout::dense(source.dtype, index.sizes);
+  if (index.numel() >= INT32_MAX ||
+      (minds_speed() && index.numel() < cuda::tuning::kCompiledAbove && !spares_source))
+    return false;
+  Layout source{self.scalar_type(), index.sizes, at::DimVector(self.strides())},
+      result = Layout::dense(source.dtype, index.sizes);
   source.strides[dim] = 0;
-  return l.make(Gather{std::move(source), std::move(index), self.size(dim), self.stride(dim)}, std::move(result));
+  return l.make(Gather{std::move(source), std::move(index), self.size(dim), self.stride(dim)},
+                std::move(result));
 }
 
 // Whether the operator is worth lowering for a table of scores: one with long rows.
@@ -40,8 +45,8 @@ bool is_index(const Tensor& index, const Tensor& of) {
 
 // The next argument, the weights of the classes, must be absent.
 bool are_targets(const Lowering& l, int i, const Tensor& scores) {
-  return has_many_classes(scores) && !l.has(i + 1) && scores.dim() == 2 && is_index(l.tensor(i), scores) &&
-         l.tensor(i).sizes() == at::IntArrayRef(scores.size(0));
+  return has_many_classes(scores) && !l.has(i + 1) && scores.dim() == 2 &&
+         is_index(l.tensor(i), scores) && l.tensor(i).sizes() == at::IntArrayRef(scores.size(0));
 }
 
 // The loss itself is torch's own, of a matrix that has only the picked column.
@@ -59,7 +64,8 @@ struct Targets {
 
 // Rows that are zero but for one value each.
 Tensor one_hot(const Tensor& index, const Tensor& values, int64_t length) {
-  Tensor rows = at::where(at::arange(length, index.options().dtype(at::kInt)) == index.to(at::kInt), values, 0);
+  Tensor rows = at::where(at::arange(length, index.options().dtype(at::kInt)) == index.to(at::kInt),
+                          values, 0);
   if (const auto* lazy = LazyTensor::of(rows)) lazy->lazy_storage()->node->step->row_sums = values;
   return rows;
 }
@@ -69,7 +75,8 @@ Tensor one_hot(const Tensor& index, const Tensor& values, int64_t length) {
 // gather(self, dim, index, sparse_grad)
 bool gather(Lowering& l) {
   const Tensor &self = l.tensor(0), &index = l.tensor(2);
-  if (!may_load(l, self, index) || index.dim() != self.dim() || index.scalar_type() != at::kLong) return false;
+  if (!may_load(l, self, index) || index.dim() != self.dim() || index.scalar_type() != at::kLong)
+    return false;
   const int64_t dim = at::maybe_wrap_dim(l.arguments[1].toInt(), self.dim());
   for (int64_t d = 0; d < self.dim(); ++d) {
     if (d != dim && index.size(d) > self.size(d)) return false;
@@ -91,12 +98,14 @@ bool index_select(Lowering& l) {
 // gather_backward(grad, self, dim, index, sparse_grad), of one element from each row
 bool gather_backward(Lowering& l) {
   const Tensor &grad = l.tensor(0), &self = l.tensor(1), &index = l.tensor(3);
-  if (!has_many_classes(self) || !l.is_last_dim(2, self) || !is_index(index, self) || l.arguments[4].toBool() ||
-      index.dim() != self.dim() || index.size(-1) != 1 || !is_recordable(grad) || grad.sizes() != index.sizes() ||
+  if (!has_many_classes(self) || !l.is_last_dim(2, self) || !is_index(index, self) ||
+      l.arguments[4].toBool() || index.dim() != self.dim() || index.size(-1) != 1 ||
+      !is_recordable(grad) || grad.sizes() != index.sizes() ||
       index.sizes().slice(0, self.dim() - 1) != self.sizes().slice(0, self.dim() - 1))
     return false;
   // torch adds the gradient to zeros, and 0 + -0 is 0.
-  return l.finish({recorded([&] { return one_hot(index.contiguous(), grad.contiguous() + 0, self.size(-1)); })});
+  return l.finish({recorded(
+      [&] { return one_hot(index.contiguous(), grad.contiguous() + 0, self.size(-1)); })});
 }
 
 // nll_loss_forward(self, target, weight, reduction, ignore_index)
@@ -105,7 +114,8 @@ bool nll_loss(Lowering& l) {
   if (!LazyTensor::of(self) || !are_targets(l, 1, self)) return false;
   const auto [loss, count] = recorded([&] {
     const Targets targets(l.tensor(1), l.arguments[4].toInt());
-    return at::nll_loss_forward(self.gather(1, targets.classes), targets.of_one_column, {}, l.arguments[3].toInt(), Targets::kIgnored);
+    return at::nll_loss_forward(self.gather(1, targets.classes), targets.of_one_column, {},
+                                l.arguments[3].toInt(), Targets::kIgnored);
   });
   return l.finish({loss, count});
 }
@@ -116,8 +126,9 @@ bool nll_loss_backward(Lowering& l) {
   if (!are_targets(l, 2, self)) return false;
   return l.finish({recorded([&] {
     const Targets targets(l.tensor(2), l.arguments[5].toInt());
-    const Tensor shares = at::nll_loss_backward(l.tensor(0), self.new_empty({self.size(0), 1}), targets.of_one_column, {},
-                                                l.arguments[4].toInt(), Targets::kIgnored, l.tensor(6));
+    const Tensor shares =
+        at::nll_loss_backward(l.tensor(0), self.new_empty({self.size(0), 1}), targets.of_one_column,
+                              {}, l.arguments[4].toInt(), Targets::kIgnored, l.tensor(6));
     return one_hot(targets.classes, shares, self.size(1));
   })});
 }

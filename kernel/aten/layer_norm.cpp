@@ -18,8 +18,9 @@ using Shape = ShortRows::Shape;
 bool is_vectorised(const Lowering& l, const ShortRows& rows, int input,
                    std::initializer_list<int> weights) {
   const auto suits = [&](int i) {
-    return !l.has(i) || (l.tensor(i).sizes() == at::IntArrayRef(rows.length()) && l.tensor(i).is_contiguous() &&
-                         l.tensor(i).scalar_type() == rows.dtype() && rows.is_aligned(i, 4));
+    return !l.has(i) ||
+           (l.tensor(i).sizes() == at::IntArrayRef(rows.length()) && l.tensor(i).is_contiguous() &&
+            l.tensor(i).scalar_type() == rows.dtype() && rows.is_aligned(i, 4));
   };
   return rows.are_short() && l.arguments[input + 1].toDimVector() == at::DimVector{rows.length()} &&
          rows.is_aligned(input, 4) && std::all_of(weights.begin(), weights.end(), suits);
@@ -59,7 +60,8 @@ bool input_gradient(Lowering& l, NormArguments args) {
   const Operand &grad = rows.given[args.kGrad], &x = rows.given[args.kInput];
   const Operand &inverse = rows.given[args.inverse], &weight = rows.given[args.weight];
   const Operand centred =
-      args.centres ? rows.apply("Difference", {x, rows.given[args.mean]}, Shape::Whole, at::kFloat) : x;
+      args.centres ? rows.apply("Difference", {x, rows.given[args.mean]}, Shape::Whole, at::kFloat)
+                   : x;
   const Operand weighted = rows.apply("Mul", {grad, weight}, Shape::Whole, at::kFloat);
   const Operand product = rows.apply("Mul", {weighted, centred}, Shape::Whole, at::kFloat);
   const Operand second = rows.reduce(norm_order("ScaledSum"), {product, inverse});
@@ -95,22 +97,25 @@ torch::jit::Stack telling_arguments(const Lowering& l, NormArguments args, int64
 
 bool suits_one_pass(const Lowering& l, NormArguments args, bool wants_bias) {
   const Tensor& x = l.tensor(args.kInput);
-  if (!x.is_cuda() || is_small(x) || x.numel() >= INT32_MAX / 2 || !l.is_vector(args.weight, x, -1) ||
-      (wants_bias && !l.is_vector(args.weight + 1, x, -1)))
+  if (!x.is_cuda() || is_small(x) || x.numel() >= INT32_MAX / 2 ||
+      !l.is_vector(args.weight, x, -1) || (wants_bias && !l.is_vector(args.weight + 1, x, -1)))
     return false;
   const int64_t length = x.size(-1), rows = x.numel() / length;
   const auto is_like_rows = [&](const Tensor& given) {
     return is_recordable(given) && given.device() == x.device() && given.dtype() == x.dtype() &&
-           given.sizes() == x.sizes() && (!given.is_contiguous() || is_aligned(given, cuda::kPackBytes));
+           given.sizes() == x.sizes() &&
+           (!given.is_contiguous() || is_aligned(given, cuda::kPackBytes));
   };
   const auto is_statistic = [&](const Tensor& given) {
     return is_dense_float(given) && given.device() == x.device() &&
            given.scalar_type() == at::kFloat && given.numel() == rows;
   };
   return l.arguments[args.kShape].toDimVector() == at::DimVector{length} && length % 4 == 0 &&
-         cuda::kShortestRow <= length && length <= cuda::kLongestRow && rows >= cuda::Chains::kFewestRows &&
-         is_like_rows(x) && is_like_rows(l.tensor(args.kGrad)) && is_aligned(l.tensor(args.weight), cuda::kPackBytes) &&
-         is_statistic(l.tensor(3)) && is_statistic(l.tensor(args.inverse));
+         cuda::kShortestRow <= length && length <= cuda::kLongestRow &&
+         rows >= cuda::Chains::kFewestRows && is_like_rows(x) &&
+         is_like_rows(l.tensor(args.kGrad)) &&
+         is_aligned(l.tensor(args.weight), cuda::kPackBytes) && is_statistic(l.tensor(3)) &&
+         is_statistic(l.tensor(args.inverse));
 }
 
 // The weights' gradients are sums down the columns. One grid reduction makes them, and the input's.
@@ -125,27 +130,34 @@ bool all_gradients(Lowering& l, NormArguments args, bool wants_bias) {
   const bool are_few = chains.count == Chains::kFew;
   // The fewest rows that are added up in the same way: by few chains, or by many with one tile
   // each, or with more.
-  const int64_t fewest = are_few ? Chains::kFewestRows
-                         : chains.count == chains.tiles
-                             ? Chains::kManyRows
-                             : std::max<int64_t>(Chains::kManyRows, (chains.count << chains.tile_bits) + 1);
-  if (!l.is_verified({length, fewest, wants_bias}, [&] { return telling_arguments(l, args, fewest); }))
+  const int64_t fewest =
+      are_few ? Chains::kFewestRows
+      : chains.count == chains.tiles
+          ? Chains::kManyRows
+          : std::max<int64_t>(Chains::kManyRows, (chains.count << chains.tile_bits) + 1);
+  if (!l.is_verified({length, fewest, wants_bias},
+                     [&] { return telling_arguments(l, args, fewest); }))
     return false;
 
   const auto dense = [&](int i) {
-    return l.tensor(i).is_contiguous() ? l.tensor(i) : recorded([&] { return l.tensor(i).contiguous(); });
+    return l.tensor(i).is_contiguous() ? l.tensor(i)
+                                       : recorded([&] { return l.tensor(i).contiguous(); });
   };
   const auto [grad, input, mean, inverse, weight] =
-      l.read(dense(args.kGrad), dense(args.kInput), l.tensor(3), l.tensor(args.inverse), l.tensor(args.weight));
+      l.read(dense(args.kGrad), dense(args.kInput), l.tensor(3), l.tensor(args.inverse),
+             l.tensor(args.weight));
   // A block waits for its columns between two rows, and so takes as many packs as it can hold.
   const int packed = cuda::kPackBytes / x.element_size();
-  const cuda::RowShape shape = cuda::row_shape(length, length % packed ? 4 : packed, /*streams=*/1, /*reduces=*/true);
-  const auto crew = cuda::Crew::of(chains, length, x.element_size(), shape.block_threads(), processors);
+  const cuda::RowShape shape =
+      cuda::row_shape(length, length % packed ? 4 : packed, /*streams=*/1, /*reduces=*/true);
+  const auto crew =
+      cuda::Crew::of(chains, length, x.element_size(), shape.block_threads(), processors);
   // Up to 2.14, torch rounds the sums of many chains before it adds them.
   const bool rounds = !are_few && ADD2_TORCH <= 214;
   const auto made = l.reduce(
       {spelled("norm_gradients<{}, {}, {}, {}, {}, {}, {}>",
-               {spelled(dtype), args.centres, length, shape.width, shape.threads, shape.packs, shape.sure}),
+               {spelled(dtype), args.centres, length, shape.width, shape.threads, shape.packs,
+                shape.sure}),
        chains.count * crew.blocks, shape.block_threads()},
       {},
       {Layout::dense(dtype, x.sizes()), grad, input, mean, inverse, weight,
@@ -155,8 +167,9 @@ bool all_gradients(Lowering& l, NormArguments args, bool wants_bias) {
 
   if (are_few) {
     const Word vector = Layout::dense(dtype, {length});
-    const auto totals = l.reduce({spelled("pair_off_chains<{}>", {spelled(dtype)}), ceil_div(2 * length, 64), 64},
-                                 {}, {vector, wants_bias ? vector : Value(), made[1], length});
+    const auto totals =
+        l.reduce({spelled("pair_off_chains<{}>", {spelled(dtype)}), ceil_div(2 * length, 64), 64},
+                 {}, {vector, wants_bias ? vector : Value(), made[1], length});
     l.finish({made[0], totals[0], wants_bias ? totals[1] : Value()});
   } else {
     l.finish({made[0], made[1]});
@@ -180,23 +193,27 @@ bool norm_backward(Lowering& l, NormArguments args) {
 bool layer_norm(Lowering& l) {
   ShortRows rows(l, 0);
   // With a bias alone, torch's compiler has contracted some elements and not others.
-  if (!is_vectorised(l, rows, 0, {2, 3}) || (l.has(3) && !l.has(2)) || !rows.begin({0, 2, 3})) return false;
+  if (!is_vectorised(l, rows, 0, {2, 3}) || (l.has(3) && !l.has(2)) || !rows.begin({0, 2, 3}))
+    return false;
   const Operand moments = rows.reduce(norm_order("Moments"), {rows.given[0]}, at::kLong);
   const Operand mean = rows.apply("MeanOfMoments", {moments}, Shape::PerRow, at::kFloat);
   const Operand inverse = inverse_deviation(rows, moments, l.arguments[4].toDouble());
-  return l.finish({rows.apply("LayerNorm", {rows.given[0], mean, inverse, rows.given[2], rows.given[3]},
-                              Shape::Whole, rows.dtype(), 0),
-                   statistic(rows, mean, 1), statistic(rows, inverse, 2)});
+  return l.finish(
+      {rows.apply("LayerNorm", {rows.given[0], mean, inverse, rows.given[2], rows.given[3]},
+                  Shape::Whole, rows.dtype(), 0),
+       statistic(rows, mean, 1), statistic(rows, inverse, 2)});
 }
 
 // _fused_rms_norm(input, normalized_shape, weight, eps)
 bool rms_norm(Lowering& l) {
   ShortRows rows(l, 0);
   if (!is_vectorised(l, rows, 0, {2}) || !rows.begin({0, 2})) return false;
-  const double epsilon = l.arguments[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
+  const double epsilon =
+      l.arguments[3].toOptional<double>().value_or(std::numeric_limits<float>::epsilon());
   const Operand squares = rows.reduce(norm_order("SumOfSquares"), {rows.given[0]});
   const Operand inverse = inverse_deviation(rows, squares, epsilon);
-  return l.finish({rows.apply("RmsNorm", {rows.given[0], inverse, rows.given[2]}, Shape::Whole, rows.dtype(), 0),
+  return l.finish({rows.apply("RmsNorm", {rows.given[0], inverse, rows.given[2]}, Shape::Whole,
+                              rows.dtype(), 0),
                    statistic(rows, inverse, 1)});
 }
 

@@ -41,7 +41,8 @@ bool Lowering::record() {
     return is_lowered;
   }
   const bool is_primitive = kind == Invocation::Kind::Primitive;
-  const auto invocation = invocation_of(overload.op, kind, is_primitive ? Arguments() : arguments, overload.target);
+  const auto invocation =
+      invocation_of(overload.op, kind, is_primitive ? Arguments() : arguments, overload.target);
   invocation->gains_alone = gains_alone;
   step->caller = call, step->invocation = invocation;
   return finish({Tape::get().record(std::move(step), operands, target, /*holds_writes=*/raises())});
@@ -56,7 +57,8 @@ bool Lowering::is_last_dim(int i, const Tensor& of) const {
   return arguments[i].toInt() == -1 || arguments[i].toInt() == of.dim() - 1;
 }
 
-bool Lowering::is_vector(int i, const Tensor& of, int dim, std::optional<at::ScalarType> dtype) const {
+bool Lowering::is_vector(int i, const Tensor& of, int dim,
+                         std::optional<at::ScalarType> dtype) const {
   return has(i) && is_dense_float(tensor(i)) && tensor(i).device() == of.device() &&
          tensor(i).scalar_type() == dtype.value_or(of.scalar_type()) && of.dim() > 1 &&
          tensor(i).sizes() == at::IntArrayRef(of.size(dim));
@@ -111,7 +113,7 @@ bool Lowering::is_verified(Regime regime, c10::function_ref<torch::jit::Stack()>
 }
 
 bool Lowering::is_verified_against(Regime regime, c10::function_ref<torch::jit::Stack()> probe,
-                           Reference torchs) {
+                                   Reference torchs) {
   return verdict_on(std::move(regime), probe, torchs, /*is_expected=*/false);
 }
 
@@ -174,7 +176,9 @@ std::string Lowering::complaint_about(torch::jit::Stack probe, Reference torchs)
     if (overload.writes >> i & 1 && given[i].isTensor())
       agrees = have_same_bits(copies[i].toTensor(), given[i].toTensor(), /*is_probe=*/true);
   }
-  return agrees ? "" : "add2: a kernel for " + name_of(overload.op) + " differs from torch, and steps aside";
+  return agrees ? ""
+                : "add2: a kernel for " + name_of(overload.op) +
+                      " differs from torch, and steps aside";
 }
 
 void forget_verdicts() { verdicts_by_operator().clear(); }
@@ -194,8 +198,8 @@ void Lowering::read_into(Value* values, c10::ArrayRef<const Tensor*> tensors) {
 Value Lowering::add_primitive(decltype(Step::formula) formula, Layout result,
                               c10::SmallVector<Operand, 2> operands, int output) {
   if (!primitive_) primitive_ = invocation_of(overload.op, Invocation::Kind::Primitive, {});
-  std::unique_ptr<Step> made(
-      new Step{std::move(formula), result, current_stream(*device), primitive_, std::move(operands)});
+  std::unique_ptr<Step> made(new Step{std::move(formula), result, current_stream(*device),
+                                      primitive_, std::move(operands)});
   made->output = output, made->caller = call;
   return {Tape::get().add(std::move(made)), std::move(result)};
 }
@@ -282,9 +286,11 @@ bool is_aligned(const Tensor& tensor, int bytes) {
 }
 
 bool is_cpu_scalar_operand(const Rule& rule, Arguments arguments) {
-  if (!(rule.traits & kKeepsPrecision) || !arguments[0].isTensor() || !arguments[1].isTensor()) return false;
+  if (!(rule.traits & kKeepsPrecision) || !arguments[0].isTensor() || !arguments[1].isTensor())
+    return false;
   const Tensor &self = arguments[0].toTensor(), &other = arguments[1].toTensor();
-  return other.is_cpu() && other.dim() == 0 && self.is_cuda() && self.dim() > 0 && self.is_floating_point() &&
+  return other.is_cpu() && other.dim() == 0 && self.is_cuda() && self.dim() > 0 &&
+         self.is_floating_point() &&
          (other.is_floating_point() || other.scalar_type() == at::kLong) && is_recordable(other);
 }
 
@@ -316,7 +322,8 @@ at::DimVector smallest_alike(at::DimVector sizes,
   const Lowering::Regime regime = regime_of(sizes);
   for (size_t d = 0; d < sizes.size(); ++d) {
     for (at::DimVector half = sizes; c10::multiply_integers(sizes) > kSmall; sizes = half) {
-      half[d] = sizes[d] > 3 * kPhase ? sizes[d] / (2 * kPhase) * kPhase + sizes[d] % kPhase : ceil_div(sizes[d], 2);
+      half[d] = sizes[d] > 3 * kPhase ? sizes[d] / (2 * kPhase) * kPhase + sizes[d] % kPhase
+                                      : ceil_div(sizes[d], 2);
       if (half[d] < 3 || regime_of(half) != regime) break;
     }
   }
@@ -324,7 +331,8 @@ at::DimVector smallest_alike(at::DimVector sizes,
 }
 
 Tensor values_like(const Tensor& model, at::IntArrayRef sizes, int which) {
-  return probe_values(sizes, model.scalar_type(), which, /*has_edges=*/which == 0).to(model.device());
+  return probe_values(sizes, model.scalar_type(), which, /*has_edges=*/which == 0)
+      .to(model.device());
 }
 
 }  // namespace add2::fuse

@@ -73,7 +73,8 @@ class Lowering {
 
   // The same, where `torchs` is to be called in the operator's place, with a generator of its own.
   using Reference = c10::function_ref<void(torch::jit::Stack&, const at::Generator&)>;
-  bool is_verified_against(Regime regime, c10::function_ref<torch::jit::Stack()> probe, Reference torchs);
+  bool is_verified_against(Regime regime, c10::function_ref<torch::jit::Stack()> probe,
+                           Reference torchs);
 
   // All of a call's tensors must be read at once, and before its first step is added.
   template <class... Tensors>
@@ -116,7 +117,8 @@ class Lowering {
 
  private:
   void read_into(Value* values, c10::ArrayRef<const Tensor*> tensors);
-  Value add_primitive(decltype(Step::formula) formula, Layout result, c10::SmallVector<Operand, 2> operands, int output);
+  Value add_primitive(decltype(Step::formula) formula, Layout result,
+                      c10::SmallVector<Operand, 2> operands, int output);
   bool verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> probe, Reference torchs,
                   bool is_expected);
   std::string complaint_about(torch::jit::Stack probe, Reference torchs) const;
@@ -138,8 +140,8 @@ inline bool is_dense_float(const Tensor& x) { return is_gpu_float(x) && x.is_con
 // Of its first element. A lazy tensor's storage will be aligned to anything.
 bool is_aligned(const Tensor& tensor, int bytes);
 
-// Whether the second argument is a CPU tensor without dimensions, beside a GPU's floats. torch takes
-// such a tensor as it would that number.
+// Whether the second argument is a CPU tensor without dimensions, beside a GPU's floats. torch
+// takes such a tensor as it would that number.
 bool is_cpu_scalar_operand(const Rule& rule, Arguments arguments);
 
 // The strides of `empty_like`.

@@ -14,7 +14,7 @@ bool cat(Lowering&), stack(Lowering&), pad(Lowering&), roll(Lowering&);
 bool select_backward(Lowering&), slice_backward(Lowering&);
 
 // foreach.cpp
-bool foreach(Lowering&);
+bool foreach (Lowering&);
 
 // random.cpp
 bool dropout(Lowering&), uniform(Lowering&), normal(Lowering&), bernoulli(Lowering&);

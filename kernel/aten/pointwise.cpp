@@ -35,8 +35,7 @@ bool add_number(const Lowering& l, Pointwise& formula, const at::Scalar& value) 
 // On the CPU, torch has rules of its own for one element beside a 16-bit tensor.
 bool rounds_as_cuda(c10::ArrayRef<Argument> inputs, at::ScalarType common) {
   const Tensor& other = inputs[1].tensor;
-  const bool is_uncast =
-      !is_number(other) && span_of(other) == 1 && other.scalar_type() != common;
+  const bool is_uncast = !is_number(other) && span_of(other) == 1 && other.scalar_type() != common;
   return !c10::isReducedFloatingType(common) || !(is_uncast || is_number(inputs[0].tensor));
 }
 
@@ -114,12 +113,16 @@ bool pointwise(Lowering& l) {
   const at::ScalarType gives = formula.gives;
   if (choice.is_contiguous) return l.make(std::move(formula), Layout::dense(gives, shape));
   if (rule.traits & kFollowsFirstAlone)
-    return l.make(std::move(formula), Layout::dense(gives, shape, preserved_strides(inputs[0].tensor)));
+    return l.make(std::move(formula),
+                  Layout::dense(gives, shape, preserved_strides(inputs[0].tensor)));
   // torch gives a threshold to its kernel, not to its iterator.
   if (!(rule.traits & kPromotes) && is_number(inputs.back().tensor)) inputs.pop_back();
   c10::SmallVector<Argument, 4> reversed;
   if (rule.traits & kFollowsLastFirst) reversed.append(inputs.rbegin(), inputs.rend());
-  return l.make(std::move(formula), Layout::dense(gives, shape, output_strides(reversed.empty() ? inputs : reversed, shape, common, *l.device)));
+  return l.make(std::move(formula),
+                Layout::dense(gives, shape,
+                              output_strides(reversed.empty() ? inputs : reversed, shape, common,
+                                             *l.device)));
 }
 
 }  // namespace add2::fuse::lower

@@ -11,8 +11,10 @@ bool ShortRows::are_short() const {
          span_of(x_) * x_.element_size() < INT32_MAX && x_.numel() < INT32_MAX;
 }
 
-const char* ShortRows::order(const char* kind, int width, int height, int vector, int accumulators) {
-  return spelled("cuda::Order<cuda::{}, {}, {}, {}, {}>", {kind, width, height, vector, accumulators});
+const char* ShortRows::order(const char* kind, int width, int height, int vector,
+                             int accumulators) {
+  return spelled("cuda::Order<cuda::{}, {}, {}, {}, {}>",
+                 {kind, width, height, vector, accumulators});
 }
 
 bool ShortRows::is_like_rows(int i) const {
@@ -23,8 +25,7 @@ bool ShortRows::is_like_rows(int i) const {
 bool ShortRows::is_statistic(int i) const {
   const Tensor& x = l_.tensor(i);
   return x.scalar_type() == at::kFloat && x.is_contiguous() && x.dim() == x_.dim() &&
-         x.sizes().slice(0, x.dim() - 1) == x_.sizes().slice(0, x.dim() - 1) &&
-         x.size(-1) == 1;
+         x.sizes().slice(0, x.dim() - 1) == x_.sizes().slice(0, x.dim() - 1) && x.size(-1) == 1;
 }
 
 bool ShortRows::is_aligned(int i, int64_t elements, bool even_if_copied) const {
@@ -54,8 +55,8 @@ bool ShortRows::begin(std::initializer_list<int> tensors, int changed, c10::IVal
 
 // A step that is one of the operator's results has every
 // argument, since torch may have to make it.
-Operand ShortRows::add(decltype(Step::formula) formula, c10::ArrayRef<Operand> operands, Shape shape,
-            at::ScalarType gives, int output) {
+Operand ShortRows::add(decltype(Step::formula) formula, c10::ArrayRef<Operand> operands,
+                       Shape shape, at::ScalarType gives, int output) {
   at::DimVector sizes(x_.sizes());
   if (shape == Shape::PerRow) sizes.back() = 1;
   if (shape == Shape::WithoutRow) sizes.pop_back();
@@ -67,19 +68,15 @@ Operand ShortRows::add(decltype(Step::formula) formula, c10::ArrayRef<Operand> o
     if (operand.node) step->operands.push_back(operand);
   }
   for (const Operand& argument : given) {
-    const auto is_it = [&](const Operand& x) {
-      return x.node && x.argument == argument.argument;
-    };
-    if (output != kHidden && argument.node &&
-        std::none_of(operands.begin(), operands.end(), is_it))
+    const auto is_it = [&](const Operand& x) { return x.node && x.argument == argument.argument; };
+    if (output != kHidden && argument.node && std::none_of(operands.begin(), operands.end(), is_it))
       step->operands.push_back(argument);
   }
   return {{Tape::get().add(std::move(step)), std::move(result)}, /*argument=*/-1};
 }
 
 Operand ShortRows::apply(const char* functor, c10::ArrayRef<Operand> operands, Shape shape,
-              at::ScalarType gives, int output,
-              std::initializer_list<double> members) {
+                         at::ScalarType gives, int output, std::initializer_list<double> members) {
   Pointwise formula{functor, at::kFloat, at::kFloat};
   for (const Operand& operand : operands) {
     if (operand.node)
@@ -90,7 +87,7 @@ Operand ShortRows::apply(const char* functor, c10::ArrayRef<Operand> operands, S
 }
 
 Operand ShortRows::reduce(const char* order, c10::ArrayRef<Operand> operands,
-               at::ScalarType gives) {
+                          at::ScalarType gives) {
   return add(RowReduction{order}, operands, Shape::PerRow, gives);
 }
 

@@ -39,7 +39,8 @@ bool copy_of(Lowering& l, const Tensor& self, at::ScalarType dtype, const c10::I
   const auto format = wanted.toOptional<at::MemoryFormat>().value_or(at::MemoryFormat::Preserve);
   const auto strides = format == at::MemoryFormat::Preserve ? preserved_strides(self)
                                                             : strides_in(format, self.sizes());
-  return strides && l.make(Pointwise{nullptr, dtype, dtype, {{0}}}, Layout::dense(dtype, self.sizes(), *strides));
+  return strides && l.make(Pointwise{nullptr, dtype, dtype, {{0}}},
+                           Layout::dense(dtype, self.sizes(), *strides));
 }
 
 bool concatenate(Lowering& l, bool stacks) {
@@ -71,7 +72,8 @@ std::optional<Layout> gradients_home(Lowering& l) {
   return Layout::dense(grad.scalar_type(), sizes);
 }
 
-bool among_zeros(Lowering& l, Concat&& concat, int64_t start, const Layout& part, const Layout& result) {
+bool among_zeros(Lowering& l, Concat&& concat, int64_t start, const Layout& part,
+                 const Layout& result) {
   at::DimVector expected = concat.whole.sizes;
   if (part.sizes.size() != expected.size()) return false;
   const int64_t length = part.sizes[concat.dim];
@@ -108,14 +110,19 @@ bool pad(Lowering& l) {
   if (first == widths.end()) return copy_of(l, self, self.scalar_type(), {});
 
   const size_t pair = (first - widths.begin()) / 2;
-  const int64_t before = widths[2 * pair], after = widths[2 * pair + 1], dim = self.dim() - 1 - pair;
+  const int64_t before = widths[2 * pair], after = widths[2 * pair + 1],
+                dim = self.dim() - 1 - pair;
   const at::Scalar value = l.arguments[2].toScalar();
-  if (before < 0 || after < 0 || std::any_of(widths.begin() + 2 * pair + 2, widths.end(), [](int64_t n) { return n; }) ||
-      !fits(value, self.scalar_type()) || bit_cast<uint64_t>(value.toDouble()) != 0 || !l.add_operand(0, self))
+  if (before < 0 || after < 0 ||
+      std::any_of(
+          widths.begin() + 2 * pair + 2, widths.end(), [](int64_t n) { return n; }) ||
+      !fits(value, self.scalar_type()) || bit_cast<uint64_t>(value.toDouble()) != 0 ||
+      !l.add_operand(0, self))
     return false;
   at::DimVector sizes(self.sizes());
   sizes[dim] += before + after;
-  const Layout whole = Layout::dense(self.scalar_type(), sizes, *strides_in(self.suggest_memory_format(), sizes));
+  const Layout whole =
+      Layout::dense(self.scalar_type(), sizes, *strides_in(self.suggest_memory_format(), sizes));
   return among_zeros(l, {whole, dim}, before, Layout::of(self), whole);
 }
 
@@ -190,16 +197,20 @@ bool slice_backward(Lowering& l) {
 bool roll(Lowering& l) {
   const Tensor& self = l.tensor(0);
   const at::DimVector shifts = l.arguments[1].toDimVector(), dims = l.arguments[2].toDimVector();
-  const auto is_valid = [&](int64_t d) { return -self.dim() <= d && d < self.dim() && self.size(d) > 1; };
-  if (!is_recordable(self) || !self.is_cuda() || (minds_speed() && !LazyTensor::of(self)) || is_small(self) ||
-      dims.empty() || dims.size() != shifts.size() || !std::all_of(dims.begin(), dims.end(), is_valid) ||
+  const auto is_valid = [&](int64_t d) {
+    return -self.dim() <= d && d < self.dim() && self.size(d) > 1;
+  };
+  if (!is_recordable(self) || !self.is_cuda() || (minds_speed() && !LazyTensor::of(self)) ||
+      is_small(self) || dims.empty() || dims.size() != shifts.size() ||
+      !std::all_of(dims.begin(), dims.end(), is_valid) ||
       self.strides() != at::IntArrayRef(c10::contiguous_strides(self.sizes())))
     return false;
   const Tensor rolled = recorded([&] {
     Tensor so_far = self;
     for (size_t i = 0; i < dims.size(); ++i) {
       const int64_t size = self.size(dims[i]), cut = (size - shifts[i] % size) % size;
-      if (cut) so_far = at::cat({so_far.slice(dims[i], cut), so_far.slice(dims[i], 0, cut)}, dims[i]);
+      if (cut)
+        so_far = at::cat({so_far.slice(dims[i], cut), so_far.slice(dims[i], 0, cut)}, dims[i]);
     }
     return so_far.is_same(self) ? self.clone() : so_far;
   });

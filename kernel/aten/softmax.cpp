@@ -32,33 +32,38 @@ Value per_row(const Value& table, const Tensor& x, int64_t stride = 1, int64_t o
 }
 
 bool has_long_rows(const Tensor& x, int64_t longest_short) {
-  return is_dense_float(x) && x.dim() >= 2 && x.size(-1) > longest_short && x.size(-1) < INT32_MAX / 2 &&
-         is_aligned(x, cuda::kPackBytes) && !is_small(x, /*millions=*/1);
+  return is_dense_float(x) && x.dim() >= 2 && x.size(-1) > longest_short &&
+         x.size(-1) < INT32_MAX / 2 && is_aligned(x, cuda::kPackBytes) &&
+         !is_small(x, /*millions=*/1);
 }
 
 bool short_softmax(Lowering& l, Softmax kind, bool widens) {
   using Shape = ShortRows::Shape;
   ShortRows rows(l, 0);
-  if (!rows.are_short() || rows.length() > (widens ? 1024 : kLongestShortSoftmax) || !rows.begin({0}, 1, -1))
+  if (!rows.are_short() || rows.length() > (widens ? 1024 : kLongestShortSoftmax) ||
+      !rows.begin({0}, 1, -1))
     return false;
   const Operand& x = rows.given[0];
   const bool is_safe = kind == Softmax::Safe;
-  const Operand peak = rows.reduce(rows.order("Peak", 32),
-                                   {is_safe ? rows.apply("NanAsInfinity", {x}, Shape::Whole, at::kFloat) : x});
+  const Operand peak =
+      rows.reduce(rows.order("Peak", 32),
+                  {is_safe ? rows.apply("NanAsInfinity", {x}, Shape::Whole, at::kFloat) : x});
   const Operand shifted = rows.apply("Difference", {x, peak}, Shape::Whole, at::kFloat);
   const Operand part = rows.apply("Exp", {shifted}, Shape::Whole, at::kFloat);
   const Operand sum = rows.reduce(rows.order("Sum", 32, rows.length() > 2048 ? 32 : 1), {part});
   const at::ScalarType gives = widens ? at::kFloat : rows.dtype();
-  if (kind == Softmax::Log) return l.finish({rows.apply("LogShare", {shifted, sum}, Shape::Whole, gives, 0)});
-  return l.finish({rows.apply("Share", {part, sum, is_safe ? peak : Operand()}, Shape::Whole, gives, 0)});
+  if (kind == Softmax::Log)
+    return l.finish({rows.apply("LogShare", {shifted, sum}, Shape::Whole, gives, 0)});
+  return l.finish(
+      {rows.apply("Share", {part, sum, is_safe ? peak : Operand()}, Shape::Whole, gives, 0)});
 }
 
 // If x is pending as a cast from 16 bits, those are returned, which spares the floats their memory.
 Value before_widening(const Value& x) {
   const Step* const step = x.node->step.get();
   const View* const source = step ? step->copied() : nullptr;
-  if (!source || x.layout.dtype != at::kFloat || !c10::isReducedFloatingType(source->layout.dtype) ||
-      x.layout.numel() != step->result.numel())
+  if (!source || x.layout.dtype != at::kFloat ||
+      !c10::isReducedFloatingType(source->layout.dtype) || x.layout.numel() != step->result.numel())
     return x;
   Layout widened = source->layout;
   widened.dtype = at::kFloat, widened.offset = 0;
@@ -70,11 +75,14 @@ Value before_widening(const Value& x) {
 bool long_softmax(Lowering& l, Softmax kind, bool widens) {
   const Tensor& x = l.tensor(0);
   // With nothing before or after it, ours has nothing on torch's kernel.
-  if (l.is_alone || kind == Softmax::Safe || !has_long_rows(x, kLongestShortSoftmax) || x.storage_offset() != 0)
+  if (l.is_alone || kind == Softmax::Safe || !has_long_rows(x, kLongestShortSoftmax) ||
+      x.storage_offset() != 0)
     return false;
   const int64_t length = x.size(-1), rows = x.numel() / length;
   const LazyTensor* const lazy = LazyTensor::of(x);
-  const at::ScalarType stored = lazy ? before_widening({Tape::to_compute(*lazy), Layout::of(x)}).layout.dtype : x.scalar_type();
+  const at::ScalarType stored =
+      lazy ? before_widening({Tape::to_compute(*lazy), Layout::of(x)}).layout.dtype
+           : x.scalar_type();
   const auto probe = [&] {
     const Tensor values = probe_values({9, length}, stored, 0).to(x.device());
     if (stored == x.scalar_type()) return torch::jit::Stack{values, -1, widens};
@@ -89,9 +97,9 @@ bool long_softmax(Lowering& l, Softmax kind, bool widens) {
 
   const Value input = before_widening(l.read(x)[0]);
   const int vector = cuda::kPackBytes / x.element_size();
-  const Value statistics =
-      l.reduce({spelled("softmax_statistics<{}, {}>", {spelled(input.layout.dtype), vector}), rows, 1024}, {},
-               {Layout::dense(at::kFloat, {rows, 2}), input, length, int64_t{is_staged(x, 1024)}})[0];
+  const Value statistics = l.reduce(
+      {spelled("softmax_statistics<{}, {}>", {spelled(input.layout.dtype), vector}), rows, 1024},
+      {}, {Layout::dense(at::kFloat, {rows, 2}), input, length, int64_t{is_staged(x, 1024)}})[0];
   return l.finish({l.map(kind == Softmax::Log ? "LogSoftmax" : "Softmax",
                          Layout::dense(widens ? at::kFloat : x.scalar_type(), x.sizes()),
                          {input, per_row(statistics, x, 2), per_row(statistics, x, 2, 1)})});
@@ -115,10 +123,11 @@ bool short_gradient(Lowering& l, bool is_log) {
   // For softmax, torch first stores a rounded product, in a pass of its own.
   rows.invocation->is_as_in_float = is_log, rows.invocation->gains_alone = !is_log;
   const Operand &grad = rows.given[0], &output = rows.given[1];
-  const Operand terms = is_log ? grad : rows.apply("Mul", {grad, output}, Shape::Whole, rows.dtype());
+  const Operand terms =
+      is_log ? grad : rows.apply("Mul", {grad, output}, Shape::Whole, rows.dtype());
   const Operand sum = rows.reduce(rows.order("Sum", 32), {terms});
-  return l.finish({rows.apply(is_log ? "LogSoftmaxBackward" : "SoftmaxBackward", {terms, output, sum},
-                              Shape::Whole, rows.dtype(), 0)});
+  return l.finish({rows.apply(is_log ? "LogSoftmaxBackward" : "SoftmaxBackward",
+                              {terms, output, sum}, Shape::Whole, rows.dtype(), 0)});
 }
 
 // The sums of a one-hot gradient's rows are its values. Undefined for any other gradient.
@@ -129,14 +138,16 @@ Tensor known_sums(const Tensor& grad) {
       step->result.numel() != grad.numel() || step->result.dtype != grad.scalar_type())
     return {};
   // A sum starts from 0, and 0 + -0 is 0.
-  return recorded([&, values = step->row_sums] { return values.to(at::kFloat).add(0).contiguous(); });
+  return recorded(
+      [&, values = step->row_sums] { return values.to(at::kFloat).add(0).contiguous(); });
 }
 
 bool long_gradient(Lowering& l, bool is_log) {
   const Tensor &grad = l.tensor(0), &output = l.tensor(1);
   const at::ScalarType gives = l.arguments[3].toScalarType();
-  if (!has_long_rows(output, kLongestShortGradient) || !is_gpu_float(grad) || grad.sizes() != output.sizes() ||
-      grad.dtype() != output.dtype() || grad.device() != output.device() || grad.numel() >= INT32_MAX ||
+  if (!has_long_rows(output, kLongestShortGradient) || !is_gpu_float(grad) ||
+      grad.sizes() != output.sizes() || grad.dtype() != output.dtype() ||
+      grad.device() != output.device() || grad.numel() >= INT32_MAX ||
       (gives != grad.scalar_type() && !(gives == at::kHalf && grad.scalar_type() == at::kFloat)) ||
       (grad.is_contiguous() && !is_aligned(grad, cuda::kPackBytes)))
     return false;
@@ -152,15 +163,17 @@ bool long_gradient(Lowering& l, bool is_log) {
 
   const Tensor sums = is_log ? known_sums(grad) : Tensor();
   auto [terms, result, sum] = l.read(recorded([&] { return grad.contiguous(); }), output, sums);
-  if (!is_log) terms = l.map("Mul", Layout::dense(grad.scalar_type(), grad.sizes()), {terms, result});
+  if (!is_log)
+    terms = l.map("Mul", Layout::dense(grad.scalar_type(), grad.sizes()), {terms, result});
   if (!sum.node) {
     const int vector = cuda::kPackBytes / grad.element_size();
     const int threads = 1 << ceil_log2(std::min<int64_t>(length / vector, 1024) / 2);
-    sum = l.reduce({spelled("gradient_sums<Op, {}, {}>", {vector, is_staged(grad, threads)}), rows, threads, vector},
+    sum = l.reduce({spelled("gradient_sums<Op, {}, {}>", {vector, is_staged(grad, threads)}), rows,
+                    threads, vector},
                    {viewed(terms, {1, rows, length})}, {Layout::dense(at::kFloat, {rows})})[0];
   }
-  return l.finish({l.map(is_log ? "LogSoftmaxBackward" : "SoftmaxBackward", Layout::dense(gives, grad.sizes()),
-                         {terms, result, per_row(sum, grad)})});
+  return l.finish({l.map(is_log ? "LogSoftmaxBackward" : "SoftmaxBackward",
+                         Layout::dense(gives, grad.sizes()), {terms, result, per_row(sum, grad)})});
 }
 
 bool any_gradient(Lowering& l, bool is_log) {

@@ -58,9 +58,7 @@ bool pow(Choice& call) {
   return true;
 }
 
-bool is_nan(const c10::IValue& bound) {
-  return bound.isDouble() && std::isnan(bound.toDouble());
-}
+bool is_nan(const c10::IValue& bound) { return bound.isDouble() && std::isnan(bound.toDouble()); }
 
 bool clamp_min(Choice& call) {
   if (call.arguments[1].isTensor()) call.formula.functor = "Maximum";
@@ -283,7 +281,12 @@ const Rule* rule_named(std::string_view name, c10::function_ref<bool(const Rule&
 }  // namespace
 
 Rule::Rule(const char* name, const char* functor, int operands, uint32_t traits, Choose choose)
-    : name(name), lower(lower::pointwise), traits(traits), functor(functor), operands(operands), choose(choose) {}
+    : name(name),
+      lower(lower::pointwise),
+      traits(traits),
+      functor(functor),
+      operands(operands),
+      choose(choose) {}
 
 c10::ArrayRef<Rule> rules() { return kRules; }
 
@@ -293,8 +296,9 @@ uint64_t writes_of(const c10::FunctionSchema& schema) {
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     // Batch norm updates its running statistics, though its schema does not say so.
-    const bool writes = argument.alias_info() ? argument.alias_info()->isWrite()
-                                              : argument.name().rfind("running_", 0) == 0 && !is_backward;
+    const bool writes = argument.alias_info()
+                            ? argument.alias_info()->isWrite()
+                            : argument.name().rfind("running_", 0) == 0 && !is_backward;
     all |= uint64_t{writes} << i;
   }
   return all;
@@ -321,7 +325,8 @@ Overload::Overload(const c10::OperatorHandle& op) : op(op), writes(writes_of(op.
   if (name.back() == '_') name.pop_back();
   const bool is_list = name.rfind(kListPrefix, 0) == 0;
   const auto is_plain = [](const c10::Argument& x) {
-    return x.type()->kind() == c10::TypeKind::TensorType || x.type()->kind() == c10::TypeKind::NumberType;
+    return x.type()->kind() == c10::TypeKind::TensorType ||
+           x.type()->kind() == c10::TypeKind::NumberType;
   };
   rule = rule_named(name.substr(is_list ? kListPrefix.size() : 0), [&](const Rule& x) {
     if (is_list) return x.traits & kHasListForm && target <= 0;

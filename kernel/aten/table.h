@@ -29,7 +29,7 @@ enum Trait : uint32_t {
   kHasListForm = 1 << 10,  // Its `_foreach_` form has the same arithmetic.
 
   // ---- Of any other
-  kCallsOthers = 1 << 11,     // torch's kernel calls operators that have rules. It needs no lowering.
+  kCallsOthers = 1 << 11,  // torch's kernel calls operators that have rules. It needs no lowering.
   kAboveAutograd = 1 << 12,  // It is lowered only where no gradient is needed.
 
   kArithmetic = kPromotes | kKeepsPrecision | kExactOnCpus,
@@ -54,7 +54,8 @@ struct Rule {
        Choose choose = nullptr);
 
   // Any other serves one overload, such as "sum.dim_IntList".
-  Rule(const char* name, Lower lower, uint32_t traits = 0) : name(name), lower(lower), traits(traits) {}
+  Rule(const char* name, Lower lower, uint32_t traits = 0)
+      : name(name), lower(lower), traits(traits) {}
 
   const char* name;
   Lower lower;

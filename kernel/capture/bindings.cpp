@@ -36,10 +36,12 @@ void bind_log(py::module_& module) {
   local<Log::Kernel>(module, "Kernel")
       .def_property_readonly("source",
                              [](const Log::Kernel& self) { return self.program->source(); })
-      .def_property_readonly("is_rejected",
-                             [](const Log::Kernel& self) {
-                               return Locked(), self.program->on(self.device).routes_where(Verdict::State::Differs) != 0;
-                             })
+      .def_property_readonly(
+          "is_rejected",
+          [](const Log::Kernel& self) {
+            return Locked(),
+                   self.program->on(self.device).routes_where(Verdict::State::Differs) != 0;
+          })
       .def_readonly("has_run", &Log::Kernel::has_run)
       .def_readonly("operators", &Log::Kernel::operators)
       .def_readonly("line", &Log::Kernel::line)

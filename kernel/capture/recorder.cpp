@@ -26,7 +26,8 @@ struct Operator : Overload {
   c10::DispatchKeySet skipped = {};
 };
 
-auto& known_operators = *new ska::flat_hash_map<const c10::FunctionSchema*, std::unique_ptr<Operator>>;
+auto& known_operators =
+    *new ska::flat_hash_map<const c10::FunctionSchema*, std::unique_ptr<Operator>>;
 
 Role role_of(const Overload& overload) {
   using Key = c10::DispatchKey;
@@ -34,11 +35,13 @@ Role role_of(const Overload& overload) {
   const std::string name = name_of(op);
   const uint32_t traits = overload.rule ? overload.rule->traits : 0;
   const bool is_like = name.size() > 5 && name.substr(name.size() - 5) == "_like";
-  if (traits & kCallsOthers || (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
-                                !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)))
+  if (traits & kCallsOthers ||
+      (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+       !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)))
     return Role::Composite;
   if (!overload.writes && (is_like || name.rfind("new_", 0) == 0)) return Role::Blind;
-  if (!overload.writes && (name == "convolution" || name == "_convolution")) return Role::Convolution;
+  if (!overload.writes && (name == "convolution" || name == "_convolution"))
+    return Role::Convolution;
   return overload.lower ? Role::Step : Role::Other;
 }
 
@@ -55,7 +58,8 @@ struct Survey {
       for_each_tensor(argument, [&](const Tensor& x) {
         has_pending |= bool(LazyTensor::of(x, LazyStorage::State::Stale));
         is_on_gpu |= x.is_cuda();
-        if (x.unsafeGetTensorImpl()->autograd_meta()) concerns_autograd |= needs_grad(x) || has_tangent(x);
+        if (x.unsafeGetTensorImpl()->autograd_meta())
+          concerns_autograd |= needs_grad(x) || has_tangent(x);
       });
     }
   }
@@ -74,13 +78,17 @@ bool has_large_bias(Arguments arguments) {
 std::pair<Site*, bool> visit_site(const Operator& known) {
   Call* const call = Call::here();
   BackwardPass* const pass = call ? nullptr : BackwardPass::here();
-  Site* const site = call ? call->path.advance(&known) : pass ? pass->path.advance(&known) : nullptr;
+  Site* const site = call   ? call->path.advance(&known)
+                     : pass ? pass->path.advance(&known)
+                            : nullptr;
   const bool is_rows = call && call->kind == Call::Kind::Rows;
-  return {site, !site || log || is_rows || known.lower == lower::foreach || site->is_worth_trying()};
+  return {site,
+          !site || log || is_rows || known.lower == lower::foreach || site->is_worth_trying()};
 }
 
 // Runs one of torch's own operators. If its new results are adopted, writes to them may wait.
-void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, bool adopts) {
+void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+                bool adopts) {
   const auto inside = scoped(running, Running::Kernel);
   op.redispatchBoxed(keys, stack);
   for (size_t i = 1; adopts && i <= op.schema().returns().size(); ++i) {
@@ -88,13 +96,15 @@ void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   }
 }
 
-void flush_for(const c10::OperatorHandle& op, const Operator* known, const torch::jit::Stack& stack) {
+void flush_for(const c10::OperatorHandle& op, const Operator* known,
+               const torch::jit::Stack& stack) {
   Tape::check_may_run();
   // Another library's operator may write whatever it is given.
   flush_for_arguments(arguments_of(op, stack), known ? known->writes : ~uint64_t{0});
   if (!log || !Call::here()) return;
   const bool has_rule = known && known->role == Role::Step;
-  log->left.push_back({name_of(op), has_rule ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise});
+  log->left.push_back(
+      {name_of(op), has_rule ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise});
 }
 
 void read_cpu_scalar(const Rule& rule, c10::IValue* arguments) {
@@ -115,7 +125,8 @@ bool put_on_tape(const Operator& known, torch::jit::Stack& stack, bool is_on_gpu
   const Arguments arguments = arguments_of(known.op, stack);
   Lowering lowering(known, arguments, call);
   // The rows of a list may each have another.
-  if (!lowering.raises()) read_cpu_scalar(*known.rule, stack.data() + stack.size() - arguments.size());
+  if (!lowering.raises())
+    read_cpu_scalar(*known.rule, stack.data() + stack.size() - arguments.size());
   if (!lowering.record()) return false;
   Tape& tape = Tape::get();
   if (tape.must_run_at_once([&] { return call && call->runs_only_operators(); })) {
@@ -152,7 +163,8 @@ void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     if (known->role != Role::Step) {
       if (!survey.concerns_autograd && put_on_tape(*known, *stack, survey.is_on_gpu)) return;
     } else if (is_tried || survey.has_pending) {
-      if (survey.concerns_autograd) return op.redispatchBoxed((keys - known->skipped).add(kLowKey), stack);
+      if (survey.concerns_autograd)
+        return op.redispatchBoxed((keys - known->skipped).add(kLowKey), stack);
       const Watching paused(false);
       if (put_on_tape(*known, *stack, survey.is_on_gpu)) {
         if (known->target >= 0 && keys.has(Key::ADInplaceOrView) && !op.schema().returns().empty())
@@ -200,7 +212,8 @@ class Registrations {
 
  private:
   void add(const c10::OperatorHandle& op, const std::string& name) {
-    Operator& known = *(known_operators[&op.schema()] = std::make_unique<Operator>(Operator{Overload(op)}));
+    Operator& known =
+        *(known_operators[&op.schema()] = std::make_unique<Operator>(Operator{Overload(op)}));
     known.role = role_of(known);
     if (known.role == Role::Step) {
       recorded_.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<record>());
@@ -221,7 +234,9 @@ class Registrations {
 
 }  // namespace
 
-void install_recorder() { static const Registrations* const only [[maybe_unused]] = new Registrations; }
+void install_recorder() {
+  static const Registrations* const only [[maybe_unused]] = new Registrations;
+}
 
 bool run_alone(const Overload& overload, torch::jit::Stack& stack) {
   if (Tape::is_running) return false;

@@ -59,7 +59,8 @@ class Lists::Table {
     Column& column = columns_.emplace_back();
     column.value = column.memory = std::make_shared<Node>();
     column.cells.reserve(list.size());
-    for (const c10::IValue& item : list) column.cells.emplace_back(item.toTensor(), /*is_held=*/true);
+    for (const c10::IValue& item : list)
+      column.cells.emplace_back(item.toTensor(), /*is_held=*/true);
     return columns_.size() - 1;
   }
 
@@ -83,9 +84,11 @@ class Lists::Table {
     Domain domain{row().sizes, {}};
     for (Column& column : columns_) {
       const auto is_alive = [](const Cell& cell) { return !cell.storage.expired(); };
-      column.is_stored = column.value->step && std::any_of(column.cells.begin(), column.cells.end(), is_alive);
+      column.is_stored =
+          column.value->step && std::any_of(column.cells.begin(), column.cells.end(), is_alive);
       if (!column.is_stored) continue;
-      domain.stores.push_back({Access::of(column.memory.get(), row()), Access::of(column.value.get(), row())});
+      domain.stores.push_back(
+          {Access::of(column.memory.get(), row()), Access::of(column.value.get(), row())});
     }
     if (domain.stores.empty()) return;
     const FusionGroup group(domain, FusionGroup::Style::Plain);
@@ -93,7 +96,8 @@ class Lists::Table {
     if (calls_.size() == 1 || group.is_too_large()) return run_unfused(Log::Left::Reason::Alone);
     Program& program = KernelCache::get().program_of(group.code);
     const bool is_ready = is_ready_for_batches(program, group, stream_.device());
-    if (log) log->add(program, group, *calls_[0].node->step), log->kernels.back().has_run = is_ready;
+    if (log)
+      log->add(program, group, *calls_[0].node->step), log->kernels.back().has_run = is_ready;
     is_ready ? launch(program, group) : run_unfused(std::nullopt);
   }
 
@@ -180,8 +184,12 @@ class Lists::Table {
     for (const auto& [own_numbers, rows] : alike) {
       launch_list(
           DType::Float64, group.outputs.size(), slots.size(), rows.size(),
-          [&, &rows = rows](size_t i, int k) -> const Tensor& { return tensor_of(slots[k], rows[i]); },
-          [&, &own = own_numbers](const Plan& plan) { program.launch(plan, own, stream_.device()); });
+          [&, &rows = rows](size_t i, int k) -> const Tensor& {
+            return tensor_of(slots[k], rows[i]);
+          },
+          [&, &own = own_numbers](const Plan& plan) {
+            program.launch(plan, own, stream_.device());
+          });
     }
   }
 
@@ -203,7 +211,8 @@ class Lists::Table {
   // The versions were counted when the call was recorded, and torch's kernel counts them again.
   static void write_unfused(const Invocation& call, torch::jit::Stack& stack, Column& column) {
     c10::List<Tensor> aliases;
-    for (const Cell& cell : column.cells) aliases.push_back(Layout::of(cell.tensor).on(cell.tensor.storage()));
+    for (const Cell& cell : column.cells)
+      aliases.push_back(Layout::of(cell.tensor).on(cell.tensor.storage()));
     stack[call.target] = aliases;
     call.op.callBoxed(stack);
   }

@@ -14,7 +14,8 @@ namespace add2::enable {
 
 // On the host, and narrowed as torch narrows it. Nothing if torch may object to it.
 inline Taken one_element(const at::Scalar& value, at::ScalarType dtype) {
-  return fits(value, dtype) ? Taken(at::detail::scalar_tensor_static(value, dtype, at::kCPU)) : std::nullopt;
+  return fits(value, dtype) ? Taken(at::detail::scalar_tensor_static(value, dtype, at::kCPU))
+                            : std::nullopt;
 }
 
 // A block of a tensor, without the cost of making a view.

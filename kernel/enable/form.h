@@ -54,7 +54,8 @@ inline std::string first_difference(const Tensor& ours, const Tensor& torchs) {
 }
 
 template <class... Tensors>
-std::string first_difference(const std::tuple<Tensors...>& ours, const std::tuple<Tensors...>& torchs) {
+std::string first_difference(const std::tuple<Tensors...>& ours,
+                             const std::tuple<Tensors...>& torchs) {
   std::string first;
   static_for<0, sizeof...(Tensors)>([&](auto k) {
     if (first.empty()) first = first_difference(std::get<k.value>(ours), std::get<k.value>(torchs));
@@ -76,18 +77,21 @@ class Kernel<Result(Parameters...)> {
 
  public:
   // It returns nothing if it declines.
-  using OurFunction = std::optional<Value> (*)(const CallContext&, const fuse::Overload&, Parameters...);
+  using OurFunction = std::optional<Value> (*)(const CallContext&, const fuse::Overload&,
+                                               Parameters...);
 
   // `Ours(context, arguments...)` is one function for an operator's functional, in-place and out=
   // forms, so it is not given `out`.
   template <auto Ours>
-  static std::optional<Value> without_out(const CallContext& context, const fuse::Overload&, Parameters... arguments) {
+  static std::optional<Value> without_out(const CallContext& context, const fuse::Overload&,
+                                          Parameters... arguments) {
     constexpr size_t kInputs = sizeof...(Parameters) - (kWrites && !kInPlace);
     return call_with_first<Ours>(std::make_index_sequence<kInputs>{}, context, arguments...);
   }
 
   // The call as the table lowers it, to one pointwise step.
-  static std::optional<Value> pointwise(const CallContext& context, const fuse::Overload& overload, Parameters... arguments) {
+  static std::optional<Value> pointwise(const CallContext& context, const fuse::Overload& overload,
+                                        Parameters... arguments) {
     Likeness likeness;
     (for_each_tensor(arguments, [&](const Tensor& x) { likeness.add(x); }), ...);
     if (minds_speed() && likeness.is_hopeless()) return std::nullopt;
@@ -96,16 +100,19 @@ class Kernel<Result(Parameters...)> {
   }
 
   // The same, to steps that the scheduler plans.
-  static std::optional<Value> scheduled(const CallContext& context, const fuse::Overload& overload, Parameters... arguments) {
+  static std::optional<Value> scheduled(const CallContext& context, const fuse::Overload& overload,
+                                        Parameters... arguments) {
     torch::jit::Stack stack;
-    if (!context.device.is_cuda() || (minds_speed() && !gains_by_detour(std::get<0>(std::tie(arguments...)))))
+    if (!context.device.is_cuda() ||
+        (minds_speed() && !gains_by_detour(std::get<0>(std::tie(arguments...)))))
       return std::nullopt;
     torch::jit::push(stack, arguments...);
     if (!run_scheduled(overload, stack)) return std::nullopt;
     return c10::impl::PopResult<Value>::call(stack);
   }
 
-  Kernel(Rule& rule, const c10::OperatorHandle& op, OurFunction ours, Result (*torchs)(Parameters...))
+  Kernel(Rule& rule, const c10::OperatorHandle& op, OurFunction ours,
+         Result (*torchs)(Parameters...))
       : rule_(rule), overload_(op), ours_(ours), torchs_(torchs) {}
 
   Result operator()(Parameters... arguments) const {
@@ -221,7 +228,8 @@ class Kernel<Result(Parameters...)> {
     std::vector<std::pair<Tensor, Tensor>> statistics;
     int i = 0;
     const auto note = [&](const Tensor& x) {
-      if (!kWrites && overload_.writes >> i & 1) statistics.emplace_back(x, (InMode(Mode::Comparing), x.clone()));
+      if (!kWrites && overload_.writes >> i & 1)
+        statistics.emplace_back(x, (InMode(Mode::Comparing), x.clone()));
     };
     ((for_each_tensor(arguments, note), ++i), ...);
     std::optional<Value> ours = run_ours(context, arguments...);
@@ -257,7 +265,8 @@ Form form(typename Kernel<typename Op::schema>::OurFunction ours, typename Op::s
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     return torch::CppFunction(Kernel<typename Op::schema>(rule, op, ours, cuda ? on_cuda : on_cpu));
   };
-  return {c10::str(Op::name, *Op::overload_name ? "." : "", Op::overload_name), make, on_cpu != nullptr};
+  return {c10::str(Op::name, *Op::overload_name ? "." : "", Op::overload_name), make,
+          on_cpu != nullptr};
 }
 
 }  // namespace add2::enable

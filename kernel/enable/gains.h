@@ -63,12 +63,15 @@ class Likeness {
   void add(const Tensor& x) {
     if (x.dim() == 0 && x.is_cpu()) return;
     if (!first_) first_ = &x;
-    are_alike_ = are_alike_ && x.is_contiguous() && x.dtype() == first_->dtype() && x.sizes() == first_->sizes();
+    are_alike_ = are_alike_ && x.is_contiguous() && x.dtype() == first_->dtype() &&
+                 x.sizes() == first_->sizes();
   }
 
   bool is_hopeless() const {
     if (!first_ || !are_alike_) return false;
-    const Traits call{Work::Light, 2, first_->numel(), first_->element_size(), /*casts=*/false, /*is_dense=*/true, true, 0};
+    const Traits call{
+        Work::Light, 2, first_->numel(), first_->element_size(), /*casts=*/false, /*is_dense=*/true,
+        true,        0};
     return first_->is_cpu() || !gains_on_gpu(call);
   }
 

@@ -42,25 +42,33 @@ class PointwiseCall {
   Taken run(const Op& op, Work work = Work::Light, std::initializer_list<int> order = {0, 1, 2},
             Elements elements = Elements::Values, std::optional<at::ScalarType> common = {}) const {
     // Which of two float64 NaNs a GPU keeps was up to the compiler of this very torch.
-    constexpr bool kFollowsNans = std::is_same_v<Op, Add> || std::is_same_v<Op, Copy> || Op::kSelects;
-    if (!kFollowsNans && formula.common == at::kDouble && context_.device.is_cuda()) return std::nullopt;
+    constexpr bool kFollowsNans =
+        std::is_same_v<Op, Add> || std::is_same_v<Op, Copy> || Op::kSelects;
+    if (!kFollowsNans && formula.common == at::kDouble && context_.device.is_cuda())
+      return std::nullopt;
     const Traits traits = traits_for(work);
     const bool is_large = traits.numel > cuda::tuning::kCompiledAbove;
-    if (minds_speed() && (!(context_.device.is_cuda() ? gains_on_gpu(traits) : gains_on_cpu(traits)) ||
-                          (!is_large && result_.sizes.size() > cuda::kUsualRank)))
+    if (minds_speed() &&
+        (!(context_.device.is_cuda() ? gains_on_gpu(traits) : gains_on_cpu(traits)) ||
+         (!is_large && result_.sizes.size() > cuda::kUsualRank)))
       return std::nullopt;
     const Tensor* inputs[Op::kInputs];
-    cuda::Key key{engine_dtype(common.value_or(formula.common), elements), {engine_dtype(result_.dtype, elements)}};
+    cuda::Key key{engine_dtype(common.value_or(formula.common), elements),
+                  {engine_dtype(result_.dtype, elements)}};
     for (int i = 0; i < Op::kInputs; ++i) {
       inputs[i] = tensor_of(formula.inputs[order.begin()[i]]);
       key.stored[1 + i] = inputs[i] ? engine_dtype(inputs[i]->scalar_type(), elements) : key.common;
-      if (inputs[i] ? context_.out && may_clobber(*context_.out, *inputs[i]) : !Op::kTakesNumbers && context_.device.is_cuda())
+      if (inputs[i] ? context_.out && may_clobber(*context_.out, *inputs[i])
+                    : !Op::kTakesNumbers && context_.device.is_cuda())
         return std::nullopt;
     }
-    if (!context_.has_kernel<Op>(key, is_large && (traits.casts || !traits.is_dense)) || !context_.is_trusted())
+    if (!context_.has_kernel<Op>(key, is_large && (traits.casts || !traits.is_dense)) ||
+        !context_.is_trusted())
       return std::nullopt;
 
-    const Tensor result = context_.out ? *context_.out : allocate(result_.sizes, result_.strides, result_.dtype, context_.device);
+    const Tensor result =
+        context_.out ? *context_.out
+                     : allocate(result_.sizes, result_.strides, result_.dtype, context_.device);
     Plan plan(key.common);
     plan.add_output(result.mutable_data_ptr(), key.stored[0]);
     for (int i = 0; i < Op::kInputs; ++i) {
@@ -68,7 +76,8 @@ class PointwiseCall {
         plan.add_input(inputs[i]->const_data_ptr(), key.stored[1 + i]);
       } else {
         const auto& number = std::get<fuse::Number>(formula.inputs[order.begin()[i]].source);
-        plan.add_constant(Scalar::at(&number.bits, engine_dtype(torch_dtype(number.dtype), elements)));
+        plan.add_constant(
+            Scalar::at(&number.bits, engine_dtype(torch_dtype(number.dtype), elements)));
       }
     }
     for (size_t d = result_.sizes.size(); d-- > 0;) {
@@ -85,7 +94,10 @@ class PointwiseCall {
   bool is_dense() const {
     return result_.is_dense() && all_operands([&](const Tensor& x) {
              return x.sizes() == at::IntArrayRef(result_.sizes) &&
-                    (x.strides() == at::IntArrayRef(result_.strides) || Layout{result_.dtype, result_.sizes, at::DimVector(x.strides()), result_.offset}.is_same(result_));
+                    (x.strides() == at::IntArrayRef(result_.strides) ||
+                     Layout{result_.dtype, result_.sizes, at::DimVector(x.strides()),
+                            result_.offset}
+                         .is_same(result_));
            });
   }
 
@@ -97,7 +109,8 @@ class PointwiseCall {
  private:
   template <class Predicate>
   bool all_operands(const Predicate& holds) const {
-    return std::all_of(lowering_.operands.begin(), lowering_.operands.end(), [&](auto& x) { return holds(*x.second); });
+    return std::all_of(lowering_.operands.begin(), lowering_.operands.end(),
+                       [&](auto& x) { return holds(*x.second); });
   }
 
   // Among the full-size inputs that lie across the result; 0 if there are none.
@@ -105,7 +118,8 @@ class PointwiseCall {
     const int64_t along = fastest_dim(result_.sizes, result_.strides);
     int64_t shortest = 0;
     for (const auto& [argument, x] : lowering_.operands) {
-      const int64_t across = x->numel() == result_.numel() ? fastest_dim(x->sizes(), x->strides()) : 0;
+      const int64_t across =
+          x->numel() == result_.numel() ? fastest_dim(x->sizes(), x->strides()) : 0;
       if (across == along || across == 0) continue;
       const int64_t side = std::min(x->size(across), result_.sizes.end()[along]);
       shortest = shortest ? std::min(shortest, side) : side;
@@ -116,18 +130,27 @@ class PointwiseCall {
   Traits traits_for(Work work) const {
     const int64_t numel = result_.numel();
     const bool is_dense = this->is_dense();
-    const bool has_common_dtype = std::all_of(formula.inputs.begin(), formula.inputs.end(), [&](const fuse::Input& input) {
-      const Tensor* const x = tensor_of(input);
-      return !x || x->dim() == 0 || input.is_uncast || x->scalar_type() == formula.common;
-    });
+    const bool has_common_dtype =
+        std::all_of(formula.inputs.begin(), formula.inputs.end(), [&](const fuse::Input& input) {
+          const Tensor* const x = tensor_of(input);
+          return !x || x->dim() == 0 || input.is_uncast || x->scalar_type() == formula.common;
+        });
     // A dense masked_fill counts as a cast, since torch would first copy its input.
     const bool casts = !has_common_dtype || result_.dtype != formula.common ||
                        (formula.functor && !strcmp(formula.functor, "MaskedFill"));
-    const bool has_whole_parts = is_dense || (result_.is_dense() && all_operands([&](const Tensor& x) {
-                                   return x.numel() == 1 || (x.numel() == numel && x.is_non_overlapping_and_dense());
-                                 }));
-    return {work, int(formula.inputs.size()), numel, int64_t(c10::elementSize(formula.common)), casts, is_dense,
-            has_whole_parts, is_dense ? 0 : shortest_transposed_side()};
+    const bool has_whole_parts =
+        is_dense || (result_.is_dense() && all_operands([&](const Tensor& x) {
+                       return x.numel() == 1 ||
+                              (x.numel() == numel && x.is_non_overlapping_and_dense());
+                     }));
+    return {work,
+            int(formula.inputs.size()),
+            numel,
+            int64_t(c10::elementSize(formula.common)),
+            casts,
+            is_dense,
+            has_whole_parts,
+            is_dense ? 0 : shortest_transposed_side()};
   }
 
   const CallContext& context_;
@@ -161,21 +184,25 @@ Taken rounding_to_dtype(const PointwiseCall& call) {
 
 // Also `to`, `contiguous`, `clone` and `reshape`, which end here.
 Taken copy(const PointwiseCall& call) {
-  const at::ScalarType to = call.formula.common, from = call.tensor_of(call.formula.inputs[0])->scalar_type();
+  const at::ScalarType to = call.formula.common,
+                       from = call.tensor_of(call.formula.inputs[0])->scalar_type();
   if (to != from) {
     const bool narrows = from == at::kFloat && c10::isReducedFloatingType(to);
     return call.run(Copy{}, Work::Light, {0}, Elements::Values, narrows ? from : to);
   }
   // torch has memcpy for a dense one.
-  return minds_speed() && call.is_dense() ? std::nullopt : call.run(Copy{}, Work::Light, {0}, Elements::Bits);
+  return minds_speed() && call.is_dense() ? std::nullopt
+                                          : call.run(Copy{}, Work::Light, {0}, Elements::Bits);
 }
 
 template <int... Order>
 Taken select(const PointwiseCall& call) {
   const auto is_cast = [&](const fuse::Input& input) {
-    return !input.is_uncast && call.tensor_of(input) && call.tensor_of(input)->scalar_type() != call.formula.common;
+    return !input.is_uncast && call.tensor_of(input) &&
+           call.tensor_of(input)->scalar_type() != call.formula.common;
   };
-  if (std::any_of(call.formula.inputs.begin(), call.formula.inputs.end(), is_cast)) return std::nullopt;
+  if (std::any_of(call.formula.inputs.begin(), call.formula.inputs.end(), is_cast))
+    return std::nullopt;
   return call.run(Where{}, Work::Selecting, {Order...}, Elements::Bits);
 }
 
@@ -188,7 +215,8 @@ const std::pair<std::string_view, Built> kBuilt[] = {
     {"Rsub", add_scaled<-1, 1>},
     {"Div", stateless<Div, Work::Heavy>},
     {"Neg", stateless<Neg, Work::Light>},
-    {"Addcmul", [](const PointwiseCall& call) { return call.run(Addcmul{{}, call.member()}, Work::Heavy); }},
+    {"Addcmul",
+     [](const PointwiseCall& call) { return call.run(Addcmul{{}, call.member()}, Work::Heavy); }},
     {"Where", select<0, 1, 2>},
     {"MaskedFill", select<1, 2, 0>},
     {"Silu", stateless<Silu, Work::Heavy>},
@@ -205,7 +233,8 @@ const std::pair<std::string_view, Built> kBuilt[] = {
 
 }  // namespace
 
-Taken run_pointwise(const CallContext& context, const fuse::Overload& overload, fuse::Arguments arguments) {
+Taken run_pointwise(const CallContext& context, const fuse::Overload& overload,
+                    fuse::Arguments arguments) {
   if (fuse::is_cpu_scalar_operand(*overload.rule, arguments)) {
     torch::jit::Stack with_number = arguments.vec();
     with_number[1] = at::native::wrapped_scalar_tensor(arguments[1].toTensor().item());
@@ -217,14 +246,16 @@ Taken run_pointwise(const CallContext& context, const fuse::Overload& overload, 
   const PointwiseCall call(context, lowering);
   if (!call.formula.functor) return copy(call);
   const std::string_view functor = call.formula.functor;
-  const auto built = std::find_if(std::begin(kBuilt), std::end(kBuilt), [&](auto& x) { return x.first == functor; });
+  const auto built = std::find_if(std::begin(kBuilt), std::end(kBuilt),
+                                  [&](auto& x) { return x.first == functor; });
   return built == std::end(kBuilt) ? std::nullopt : built->second(call);
 }
 
 bool run_scheduled(const fuse::Overload& overload, torch::jit::Stack& stack) {
   // torch's norms along rows would copy such an input too.
   const Tensor& first = stack[0].toTensor();
-  const bool is_norm = overload.lower == fuse::lower::layer_norm || overload.lower == fuse::lower::rms_norm;
+  const bool is_norm =
+      overload.lower == fuse::lower::layer_norm || overload.lower == fuse::lower::rms_norm;
   if (is_norm && first.dim() > 1 && first.stride(-1) != 1) stack[0] = first.contiguous();
   return fuse::run_alone(overload, stack);
 }

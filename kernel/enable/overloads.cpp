@@ -61,20 +61,24 @@ ADD2_RULE(log_softmax, )
 // have one for each device, and some one for both.
 #define ADD2_FORM(overload, ours, on_cpu, on_gpu) \
   form<at::_ops::overload>(Kernel<at::_ops::overload::schema>::ours, on_cpu, on_gpu)
-#define ADD2_OWN(overload, ours, function) ADD2_FORM(overload, ours, at::cpu::function, ADD2_GPU::function)
-#define ADD2_SHARED(overload, ours, function) \
-  ADD2_FORM(overload, ours, at::compositeexplicitautograd::function, at::compositeexplicitautograd::function)
+#define ADD2_OWN(overload, ours, function) \
+  ADD2_FORM(overload, ours, at::cpu::function, ADD2_GPU::function)
+#define ADD2_SHARED(overload, ours, function)                        \
+  ADD2_FORM(overload, ours, at::compositeexplicitautograd::function, \
+            at::compositeexplicitautograd::function)
 
 // Functional, in place and out=.
-#define ADD2_POINTWISE(rule, suffix) \
-  ADD2_OWN(rule##suffix, pointwise, rule), ADD2_OWN(rule##_##suffix, pointwise, rule##_), ADD2_OWN(rule##_out, pointwise, rule##_outf)
-#define ADD2_ACTIVATION(rule) \
+#define ADD2_POINTWISE(rule, suffix)                                                      \
+  ADD2_OWN(rule##suffix, pointwise, rule), ADD2_OWN(rule##_##suffix, pointwise, rule##_), \
+      ADD2_OWN(rule##_out, pointwise, rule##_outf)
+#define ADD2_ACTIVATION(rule)                                                    \
   ADD2_POINTWISE(rule, ), ADD2_OWN(rule##_backward, pointwise, rule##_backward), \
       ADD2_OWN(rule##_backward_grad_input, pointwise, rule##_backward_outf)
 
 // These are for GPUs alone.
 #ifdef ADD2_WITH_CUDA
-#define ADD2_SCHEDULED(overload, function) ADD2_FORM(overload, scheduled, nullptr, at::cuda::function)
+#define ADD2_SCHEDULED(overload, function) \
+  ADD2_FORM(overload, scheduled, nullptr, at::cuda::function)
 #else
 #define ADD2_SCHEDULED(overload, function) \
   Form { "aten::" #overload, nullptr, false }
@@ -87,31 +91,40 @@ const std::vector<Rule*>& table() {
   static const std::vector<Rule*> all{
       rule(rules::add, {ADD2_POINTWISE(add, _Tensor)}),
       rule(rules::sub, {ADD2_POINTWISE(sub, _Tensor)}),
-      rule(rules::rsub, {ADD2_OWN(rsub_Tensor, pointwise, rsub), ADD2_SHARED(rsub_Scalar, pointwise, rsub)}),
+      rule(rules::rsub,
+           {ADD2_OWN(rsub_Tensor, pointwise, rsub), ADD2_SHARED(rsub_Scalar, pointwise, rsub)}),
       rule(rules::mul, {ADD2_POINTWISE(mul, _Tensor)}),
       rule(rules::div, {ADD2_POINTWISE(div, _Tensor)}),
       rule(rules::neg, {ADD2_POINTWISE(neg, )}),
       rule(rules::addcmul, {ADD2_POINTWISE(addcmul, )}),
       rule(rules::copy, {ADD2_SHARED(copy_, pointwise, copy_)}),
-      rule(rules::where, {ADD2_OWN(where_self, pointwise, where), ADD2_OWN(where_self_out, pointwise, where_outf)}),
-      rule(rules::masked_fill, {ADD2_SHARED(masked_fill_Scalar, pointwise, masked_fill), ADD2_OWN(masked_fill__Scalar, pointwise, masked_fill_)}),
-      rule(rules::cat, {ADD2_OWN(cat, without_out<cat>, cat), ADD2_OWN(cat_out, without_out<cat>, cat_outf)}),
-      rule(rules::stack, {ADD2_SHARED(stack, without_out<stack>, stack), ADD2_SHARED(stack_out, without_out<stack>, stack_outf)}),
+      rule(rules::where, {ADD2_OWN(where_self, pointwise, where),
+                          ADD2_OWN(where_self_out, pointwise, where_outf)}),
+      rule(rules::masked_fill, {ADD2_SHARED(masked_fill_Scalar, pointwise, masked_fill),
+                                ADD2_OWN(masked_fill__Scalar, pointwise, masked_fill_)}),
+      rule(rules::cat,
+           {ADD2_OWN(cat, without_out<cat>, cat), ADD2_OWN(cat_out, without_out<cat>, cat_outf)}),
+      rule(rules::stack, {ADD2_SHARED(stack, without_out<stack>, stack),
+                          ADD2_SHARED(stack_out, without_out<stack>, stack_outf)}),
       rule(rules::pad, {ADD2_SHARED(constant_pad_nd, without_out<pad>, constant_pad_nd_symint)}),
       rule(rules::roll, {ADD2_OWN(roll, without_out<roll>, roll_symint)}),
-      rule(rules::upsample_nearest, {ADD2_OWN(upsample_nearest2d, without_out<upsample_nearest>, upsample_nearest2d_symint)}),
+      rule(rules::upsample_nearest, {ADD2_OWN(upsample_nearest2d, without_out<upsample_nearest>,
+                                              upsample_nearest2d_symint)}),
       rule(rules::silu, {ADD2_ACTIVATION(silu)}),
       rule(rules::gelu, {ADD2_ACTIVATION(gelu)}),
       rule(rules::sigmoid, {ADD2_ACTIVATION(sigmoid)}),
       rule(rules::tanh, {ADD2_ACTIVATION(tanh)}),
-      rule(rules::batch_norm, {ADD2_SCHEDULED(native_batch_norm, native_batch_norm),
-                               ADD2_SCHEDULED(native_batch_norm_backward, native_batch_norm_backward)}),
-      rule(rules::layer_norm, {ADD2_SCHEDULED(native_layer_norm, native_layer_norm_symint),
-                               ADD2_SCHEDULED(native_layer_norm_backward, native_layer_norm_backward_symint)}),
+      rule(rules::batch_norm,
+           {ADD2_SCHEDULED(native_batch_norm, native_batch_norm),
+            ADD2_SCHEDULED(native_batch_norm_backward, native_batch_norm_backward)}),
+      rule(rules::layer_norm,
+           {ADD2_SCHEDULED(native_layer_norm, native_layer_norm_symint),
+            ADD2_SCHEDULED(native_layer_norm_backward, native_layer_norm_backward_symint)}),
       rule(rules::rms_norm, {ADD2_SCHEDULED(_fused_rms_norm, _fused_rms_norm),
                              ADD2_SCHEDULED(_fused_rms_norm_backward, _fused_rms_norm_backward)}),
-      rule(rules::group_norm, {ADD2_SCHEDULED(native_group_norm, native_group_norm_symint),
-                               ADD2_SCHEDULED(native_group_norm_backward, native_group_norm_backward_symint)}),
+      rule(rules::group_norm,
+           {ADD2_SCHEDULED(native_group_norm, native_group_norm_symint),
+            ADD2_SCHEDULED(native_group_norm_backward, native_group_norm_backward_symint)}),
       rule(rules::softmax, {ADD2_SCHEDULED(_softmax, _softmax)}),
       rule(rules::log_softmax, {ADD2_SCHEDULED(_log_softmax, _log_softmax)}),
   };

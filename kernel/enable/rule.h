@@ -1,6 +1,6 @@
-// add2.enable(): our kernels in the place of torch's, underneath autograd and all else. aten/table.h
-// says for which calls we have torch's bits. A Rule here is a group of overloads that is switched on,
-// counted and checked as one. overloads.cpp lists them.
+// add2.enable(): our kernels in the place of torch's, underneath autograd and all else.
+// aten/table.h says for which calls we have torch's bits. A Rule here is a group of overloads that
+// is switched on, counted and checked as one. overloads.cpp lists them.
 #pragma once
 
 #include <torch/library.h>

@@ -95,13 +95,16 @@ void Executor::compute_together(Nodes roots) {
 
 // Computes the roots and returns true, or else computes something that they need first.
 bool Executor::advance(const Nodes& roots) {
-  const auto compute_first = [&](Node& node) { return compute_together({node.shared_from_this()}), false; };
+  const auto compute_first = [&](Node& node) {
+    return compute_together({node.shared_from_this()}), false;
+  };
   for (size_t i = 0; roots.size() > 1 && i < roots.size(); ++i) {
     if (roots[i]->step->grid()) return compute_first(*roots[i]);
   }
   const Step& first = *roots[0]->step;
   const OnStream on_stream(first.stream);
-  if (roots.size() == 1 && is_for_torch(first)) return fall_back(roots, Log::Left::Reason::Alone), true;
+  if (roots.size() == 1 && is_for_torch(first))
+    return fall_back(roots, Log::Left::Reason::Alone), true;
   // An operator's check is about the kernels that its steps fall back on.
   if (KernelCache::get().lacks_kernel) {
     if (!first.grid()) return fall_back(roots), true;
@@ -140,11 +143,13 @@ bool Executor::compute_apart_from_writes(const Nodes& roots) {
   return !first.empty();
 }
 
-std::shared_ptr<const Executor::CachedPlan> Executor::plan_for(const Nodes& roots, Subgraph& graph) {
+std::shared_ptr<const Executor::CachedPlan> Executor::plan_for(const Nodes& roots,
+                                                               Subgraph& graph) {
   const at::IntArrayRef key(graph.key);
   size_t hash = 0;
   for (const int64_t fact : key) hash = ((hash << 5 | hash >> 59) ^ fact) * 0x9E3779B97F4A7C15;
-  if (const auto found = plans_.find(hash); !log && found != plans_.end() && key == found->second->key)
+  if (const auto found = plans_.find(hash);
+      !log && found != plans_.end() && key == found->second->key)
     return found->second;
 
   ++plans_made;
@@ -152,20 +157,24 @@ std::shared_ptr<const Executor::CachedPlan> Executor::plan_for(const Nodes& root
   const auto plan = std::make_shared<CachedPlan>(CachedPlan{key.vec(), schedule.outcome});
   if (log) log->add(schedule, roots);
   if (schedule.outcome == Schedule::Outcome::NeedsNode) {
-    plan->needed = std::find(graph.nodes.begin(), graph.nodes.end(), schedule.needed) - graph.nodes.begin();
+    plan->needed =
+        std::find(graph.nodes.begin(), graph.nodes.end(), schedule.needed) - graph.nodes.begin();
     // The key says nothing of the nodes behind a grid reduction.
-    if (plan->needed == int(graph.nodes.size())) return graph.nodes.push_back(schedule.needed), plan;
+    if (plan->needed == int(graph.nodes.size()))
+      return graph.nodes.push_back(schedule.needed), plan;
   }
   const Step& first = *roots[0]->step;
   const at::Device device = first.stream.device();
   const auto data_of = [&](int node) {
     return graph.nodes[node]->step ? kIotaAddress : memory_of(*graph.nodes[node]);
   };
-  for (size_t i = 0; schedule.outcome == Schedule::Outcome::Kernels && i < schedule.groups.size(); ++i) {
+  for (size_t i = 0; schedule.outcome == Schedule::Outcome::Kernels && i < schedule.groups.size();
+       ++i) {
     const FusionGroup& group = schedule.groups[i];
     const Launch& launch = plan->launches.emplace_back(group, graph);
     const auto request = [&] { return request_for(group, first.grid() ? &first : nullptr); };
-    plan->is_ready &= KernelCache::get().is_ready(launch.program(), launch.bind_plan(data_of), device, request);
+    plan->is_ready &=
+        KernelCache::get().is_ready(launch.program(), launch.bind_plan(data_of), device, request);
     if (log) log->add(launch.program(), group, first);
   }
   if (!plan->is_ready) return plan;
@@ -190,7 +199,8 @@ bool Executor::launch(const Nodes& roots, const Subgraph& graph, const CachedPla
     return false;  // The fallback still makes the writes before the step that fails.
   }
   const auto data_of = [&](size_t node) {
-    return node < roots.size() ? static_cast<char*>(results[node].get()) : memory_of(*graph.nodes[node]);
+    return node < roots.size() ? static_cast<char*>(results[node].get())
+                               : memory_of(*graph.nodes[node]);
   };
   const auto profiled = python::profile("fuse", {});
   for (const Launch& launch : plan.launches)
@@ -238,7 +248,8 @@ void Executor::fall_back(const Nodes& roots, std::optional<Log::Left::Reason> re
     }
   }
   Nodes rest = roots;
-  rest.erase(std::remove_if(rest.begin(), rest.end(), [](auto& x) { return !x->step; }), rest.end());
+  rest.erase(std::remove_if(rest.begin(), rest.end(), [](auto& x) { return !x->step; }),
+             rest.end());
   if (log && reason) log->add(rest, *reason);
   run_unfused(storages, rest);
 }

@@ -59,7 +59,8 @@ Interpreter::Outcome Interpreter::run(at::IntArrayRef sizes, at::Device device,
     switch (it.kind) {
       case Kind::Load: return loaded(it);
       case Kind::Number:
-        return at::from_blob(&made.numbers[it.slot], at::DimVector(sizes.size(), 1), at::dtype(dtype))
+        return at::from_blob(&made.numbers[it.slot], at::DimVector(sizes.size(), 1),
+                             at::dtype(dtype))
             .to(device, dtype, /*non_blocking=*/false, /*copy=*/true);
       case Kind::Bound:
         number(1) = kIndices, number(2) = kIndices - 1;
@@ -81,7 +82,8 @@ Interpreter::Outcome Interpreter::run(at::IntArrayRef sizes, at::Device device,
     values.push_back(call.invocation ? result_of(call, it, values, sizes[0]) : value_of(it));
     if (!it.is_checksummed) continue;
     const bool is_wide = values.back().scalar_type() == at::kFloat;
-    const Tensor wide = is_wide ? values.back() : result_of(call, it, values, sizes[0], /*widens=*/true);
+    const Tensor wide =
+        is_wide ? values.back() : result_of(call, it, values, sizes[0], /*widens=*/true);
     made.checksums.bitwise_xor_(wide.narrow(1, 0, 1).cpu().view(at::kInt));
   }
   return made;
@@ -108,7 +110,9 @@ Tensor Interpreter::result_of(const Call& call, const Instruction& it,
     if (!call.invocation->is_rowwise())
       return (is_cast ? values[place].to(torch_dtype(it.common)) : values[place]).expand(shape);
     const Tensor all = values[place].expand({rows, sizes.back()});
-    return (sizes.size() == 1 ? all[0] : all).to(widens ? at::kFloat : all.scalar_type()).contiguous();
+    return (sizes.size() == 1 ? all[0] : all)
+        .to(widens ? at::kFloat : all.scalar_type())
+        .contiguous();
   };
   Tensor target;
   if (call.invocation->target >= 0)

@@ -46,8 +46,8 @@ class Interpreter {
   };
 
   static Call call_of(const Step& step, int place, const FusionGroup& group);
-  static Tensor result_of(const Call& call, const Instruction& it, const std::vector<Tensor>& values,
-                          int64_t rows, bool widens = false);
+  static Tensor result_of(const Call& call, const Instruction& it,
+                          const std::vector<Tensor>& values, int64_t rows, bool widens = false);
 
   Code code_;
   Numbers numbers_;

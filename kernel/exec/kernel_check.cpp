@@ -33,7 +33,8 @@ class ProbeOperands {
       auto& side = is_input ? inputs_ : outputs_;
       side.resize(std::max<size_t>(side.size(), it.slot + 1));
       Slot& slot = side[it.slot];
-      if (!slot.tensor.defined()) slot = {allocated(layout, it, device), slot_dtype(it), it.is_iota()};
+      if (!slot.tensor.defined())
+        slot = {allocated(layout, it, device), slot_dtype(it), it.is_iota()};
       // A NaN among the weights would spoil every row, and one among the terms a whole sum.
       const bool has_edges = round == 0 && layout.sizes == probe.sizes && last_ != Kind::Grid;
       const int which = it.slot + (kMaxOperands + 1) * (2 * round + (it.half > 0));
@@ -63,7 +64,8 @@ class ProbeOperands {
       }
     }
     plan->outputs = outputs_.size();
-    add_dims(*plan, last_, probe_.sizes, std::vector<at::IntArrayRef>(strides.begin(), strides.end()));
+    add_dims(*plan, last_, probe_.sizes,
+             std::vector<at::IntArrayRef>(strides.begin(), strides.end()));
     return plan;
   }
 
@@ -97,10 +99,11 @@ std::optional<bool> agrees_on(const Interpreter& interpreter, const ProbeOperand
   const auto only = cuda::Limits::only(route);
   if (program.routes_for(*plan, device, only) != only.allowed) return std::nullopt;
 
-  const auto expected =
-      interpreter.run(probe.sizes, device, [&](const Instruction& it) { return operands.element(it); });
+  const auto expected = interpreter.run(
+      probe.sizes, device, [&](const Instruction& it) { return operands.element(it); });
   const bool has_checksums = row_shape_of(interpreter.code()).has_value();
-  const Tensor checksums = has_checksums ? allocate({probe.sizes[0], 1}, {}, at::kInt, device) : Tensor();
+  const Tensor checksums =
+      has_checksums ? allocate({probe.sizes[0], 1}, {}, at::kInt, device) : Tensor();
   program.launch(*plan, expected.numbers, device, only,
                  has_checksums ? static_cast<uint32_t*>(checksums.data_ptr()) : nullptr);
   for (size_t place = 0; place < expected.values.size(); ++place) {
@@ -156,7 +159,8 @@ class RowwiseCheck {
 // kernel must give what that one gives for the terms that torch computes.
 class TermsCheck {
  public:
-  TermsCheck(const FusionGroup& group, const Step& step) : kernel_(*step.grid()), sizes_(group.sizes) {
+  TermsCheck(const FusionGroup& group, const Step& step)
+      : kernel_(*step.grid()), sizes_(group.sizes) {
     constexpr int64_t kElements = 1 << 18, kPhase = 64;
     int64_t& length = sizes_[kernel_.reduced_dim];
     const int64_t wanted = kElements / (group.numel() / length) / kPhase * kPhase + kPhase;
@@ -191,10 +195,10 @@ class TermsCheck {
     add_dims(*plan, Kind::Grid, sizes_, std::vector<at::IntArrayRef>(terms.size(), strides));
 
     const std::vector<Tensor> ours = results(program, *inputs.plan(), expected.numbers, device);
-    const std::vector<Tensor> right = results(KernelCache::get().program_of(of_stored), *plan, {}, device);
-    return std::equal(ours.begin(), ours.end(), right.begin(), [](auto& a, auto& b) {
-      return have_same_bits(a, b, /*is_probe=*/true);
-    });
+    const std::vector<Tensor> right =
+        results(KernelCache::get().program_of(of_stored), *plan, {}, device);
+    return std::equal(ours.begin(), ours.end(), right.begin(),
+                      [](auto& a, auto& b) { return have_same_bits(a, b, /*is_probe=*/true); });
   }
 
  private:
@@ -227,7 +231,8 @@ KernelCache::Check checked_by(const FusionGroup& group, Check check) {
   return [interpreter = Interpreter(group), check](Program& program, cuda::Route route,
                                                    at::Device device) -> std::string {
     if (check(interpreter, program, route, device)) return "";
-    return "add2.fuse: a kernel for " + interpreter.names() + " differs from torch, and steps aside";
+    return "add2.fuse: a kernel for " + interpreter.names() +
+           " differs from torch, and steps aside";
   };
 }
 

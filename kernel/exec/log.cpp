@@ -5,7 +5,14 @@
 namespace add2::fuse {
 
 void Log::add(Program& program, const FusionGroup& group, const Step& first) {
-  Kernel kernel{&program, first.stream.device(), {}, -1, int(group.inputs.size()), int(group.outputs.size()), group.bytes(), 0};
+  Kernel kernel{&program,
+                first.stream.device(),
+                {},
+                -1,
+                int(group.inputs.size()),
+                int(group.outputs.size()),
+                group.bytes(),
+                0};
   std::vector<const Step*> steps = group.origins, seen;
   if (const GridKernel* const grid = first.grid()) {
     steps.push_back(&first);
@@ -17,7 +24,9 @@ void Log::add(Program& program, const FusionGroup& group, const Step& first) {
   for (const Step* step : steps) {
     if (!step || std::count(seen.begin(), seen.end(), step)) continue;
     seen.push_back(step);
-    const auto is_of_call = [&](const Step* other) { return other->invocation == step->invocation; };
+    const auto is_of_call = [&](const Step* other) {
+      return other->invocation == step->invocation;
+    };
     if (std::count_if(seen.begin(), seen.end(), is_of_call) == 1)
       kernel.operators.push_back(name_of(step->invocation->op));
     kernel.eager_bytes += step->eager_bytes();

@@ -35,8 +35,9 @@ struct Log {
   std::function<int()> line;  // Numbers the line of the user's code that is running.
   std::vector<Kernel> kernels;
   std::vector<Left> left;
-  std::vector<std::pair<std::string, std::string>> schedules;  // A graph's dump, and its schedule's.
-  int64_t eager_bytes = 0, bytes = 0;                          // Of the recorded calls.
+  std::vector<std::pair<std::string, std::string>>
+      schedules;                       // A graph's dump, and its schedule's.
+  int64_t eager_bytes = 0, bytes = 0;  // Of the recorded calls.
 };
 
 inline thread_local Log* log = nullptr;

@@ -16,7 +16,8 @@ const char* spelled(const char* format,
   if (!text.empty()) return text.c_str();
   text = format;
   for (const auto& part : parts)
-    text.replace(text.find("{}"), 2, std::visit([](auto x) -> std::string { return c10::str(x); }, part));
+    text.replace(text.find("{}"), 2,
+                 std::visit([](auto x) -> std::string { return c10::str(x); }, part));
   return text.c_str();
 }
 

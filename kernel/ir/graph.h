@@ -72,7 +72,7 @@ struct Pointwise {
   at::ScalarType common, gives;
   c10::SmallVector<Input, 3> inputs = {};
   c10::SmallVector<Number, 2> members = {};
-  bool is_costly = false;  // Worth computing once, where the result is broadcast.
+  bool is_costly = false;            // Worth computing once, where the result is broadcast.
   bool is_never_recomputed = false;  // Computing it takes longer than loading it would.
 
   // Its last input if that is a number, or else its last member. Null if it has neither.
@@ -149,10 +149,11 @@ struct Invocation {
 
   c10::OperatorHandle op;
   Kind kind = Kind::Whole;
-  c10::SmallVector<c10::IValue, 4> arguments = {}; // Without its tensors, which would otherwise stay alive.
+  c10::SmallVector<c10::IValue, 4> arguments =
+      {};                       // Without its tensors, which would otherwise stay alive.
   int target = -1;              // The argument that it writes.
   bool is_as_in_float = false;  // On 16-bit floats it computes as on floats, and then rounds.
-  bool gains_alone = false;  // Even with nothing before or after, our kernel is the faster.
+  bool gains_alone = false;     // Even with nothing before or after, our kernel is the faster.
   std::vector<std::weak_ptr<Node>> statistics = {};  // The results that autograd may save.
 
   bool is_rowwise() const { return kind == Kind::Rowwise; }

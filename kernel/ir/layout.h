@@ -22,8 +22,9 @@ struct Layout {
 
   // No strides: contiguous.
   static Layout dense(at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides = {}) {
-    return {dtype, at::DimVector(sizes),
-            strides.empty() ? at::DimVector(c10::contiguous_strides(sizes)) : at::DimVector(strides)};
+    return {
+        dtype, at::DimVector(sizes),
+        strides.empty() ? at::DimVector(c10::contiguous_strides(sizes)) : at::DimVector(strides)};
   }
 
   int64_t itemsize() const { return c10::elementSize(dtype); }

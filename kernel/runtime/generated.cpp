@@ -56,7 +56,8 @@ void Generated::launch(const Plan& plan, const void* op, [[maybe_unused]] at::De
 }
 
 cuda::Routes Generated::routes_for(const Plan& plan, at::Device device, cuda::Limits limits) {
-  return device.is_cuda() ? cuda::DryRun(table_, plan, limits).routes : cuda::routes(cuda::Route::Flat);
+  return device.is_cuda() ? cuda::DryRun(table_, plan, limits).routes
+                          : cuda::routes(cuda::Route::Flat);
 }
 
 Recipe Generated::recipe(const Plan& plan, [[maybe_unused]] at::Device device,

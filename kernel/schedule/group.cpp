@@ -222,7 +222,8 @@ bool FusionGroup::lay_out_terms(const GridKernel& kernel, at::IntArrayRef owners
       return false;
     // The kernel loads packs where its terms are aligned.
     bool is_in_phase = address_of(input) / layout.itemsize() % kernel.width == 0;
-    for (int d = 0; d < 2; ++d) is_in_phase &= (input.strides[d] - term.strides[d]) % kernel.width == 0;
+    for (int d = 0; d < 2; ++d)
+      is_in_phase &= (input.strides[d] - term.strides[d]) % kernel.width == 0;
     it.extent = input.strides[2] == 0 && sizes[2] > 1 ? cuda::Extent::PerRow
                 : is_in_phase                         ? cuda::Extent::Whole
                                                       : cuda::Extent::Strided;

@@ -55,7 +55,8 @@ void Subgraph::add(const Step& step, bool is_root) {
     add(*pointwise);
   } else if (const auto* const concat = std::get_if<Concat>(&step.formula)) {
     add(concat->whole), add(concat->dim), add(concat->parts.size());
-    for (const Concat::Part& part : concat->parts) add(part.length), add(part.operand), add(part.layout);
+    for (const Concat::Part& part : concat->parts)
+      add(part.length), add(part.operand), add(part.layout);
   } else if (const auto* const gather = std::get_if<Gather>(&step.formula)) {
     add(gather->source), add(gather->index), add(gather->size), add(gather->stride);
   } else if (const auto* const rows = std::get_if<RowReduction>(&step.formula)) {

@@ -21,8 +21,7 @@ double ordinary_value(uint64_t bits) {
 
 }  // namespace
 
-at::Tensor probe_values(at::IntArrayRef sizes, at::ScalarType dtype, int which,
-                               bool has_edges) {
+at::Tensor probe_values(at::IntArrayRef sizes, at::ScalarType dtype, int which, bool has_edges) {
   constexpr int kEdges = 48;
   constexpr double kNamed[] = {1,       0,        1 + 0x1p-8, 1 + 0x1p-11 + 0x1p-30,
                                0x1p-24, 0x1p-133, 1e-30,      0.5,
@@ -64,22 +63,22 @@ at::Tensor cancelling_values(at::IntArrayRef sizes, const at::Tensor& model, int
 }
 
 c10::ArrayRef<Probe> probes() {
-static const Probe kAll[] = {
-    {{8192}, {1}, {1}},
-    {{40, 250}, {250, 1}, {253, 1}},
-    {{128, 128}, {1, 128}, {128, 1}},
-    {{249, 251}, {1, 249}, {251, 1}},
-    // Beside 8-byte elements, only rows this long of a mask go through tiles.
-    {{32, 320}, {1, 32}, {320, 1}},
-    {{33, 321}, {1, 33}, {321, 1}},
-    {{3, 4096}, {1, 3}, {4096, 1}},
-    {{3, 3, 3, 3, 3, 3, 12}, {1, 3, 9, 27, 81, 243, 729}, {2916, 972, 324, 108, 36, 12, 1}},
-};
+  static const Probe kAll[] = {
+      {{8192}, {1}, {1}},
+      {{40, 250}, {250, 1}, {253, 1}},
+      {{128, 128}, {1, 128}, {128, 1}},
+      {{249, 251}, {1, 249}, {251, 1}},
+      // Beside 8-byte elements, only rows this long of a mask go through tiles.
+      {{32, 320}, {1, 32}, {320, 1}},
+      {{33, 321}, {1, 33}, {321, 1}},
+      {{3, 4096}, {1, 3}, {4096, 1}},
+      {{3, 3, 3, 3, 3, 3, 12}, {1, 3, 9, 27, 81, 243, 729}, {2916, 972, 324, 108, 36, 12, 1}},
+  };
   return kAll;
 }
 
 at::Tensor probe_operand(const Probe& probe, bool is_output, at::ScalarType dtype,
-                                at::Device device, int which) {
+                         at::Device device, int which) {
   return allocate(probe.sizes, is_output ? probe.output_strides : probe.input_strides, dtype,
                   device)
       .copy_(probe_values(probe.sizes, dtype, which));

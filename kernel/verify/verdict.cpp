@@ -70,8 +70,8 @@ bool Verdict::examine(at::Device device, c10::function_ref<std::string()> check,
   } catch (Postponed) {
     return false;
   } catch (const NoKernel& missing) {
-    complaint = c10::str("add2: torch runs the steps of a kernel that did not compile: ",
-                         missing.what());
+    complaint =
+        c10::str("add2: torch runs the steps of a kernel that did not compile: ", missing.what());
   } catch (const c10::OutOfMemoryError&) {
     complaint = "add2: a kernel found no memory for its check, and steps aside";
   }

@@ -10,14 +10,7 @@
 #include <utility>
 
 #include "add2/cuda/rowwise.h"
-#include "add2/device/gather.h"
-#include "add2/device/long_rows.h"
-#include "add2/device/norm_gradients.h"
-#include "add2/device/rowwise.h"
-#include "add2/functors/norms.h"
-
-using namespace add2;
-using namespace add2::cuda;
+#include "add2/device/reductions.h"
 
 int compared = 0, order_mattered = 0;
 
@@ -76,6 +69,8 @@ struct Program : Functor<2, 2> {
   using Slots = Types<Slot<int64_t, int(Extent::PerRow)>, Slot<float, int(Extent::Whole)>,
                       Slot<float, int(Extent::Whole)>, Slot<float, int(Extent::Shared)>>;
 
+  void prepare() {}
+
   auto operator()(const Array<uint64_t, Reductions + 1>& reduced, float x, float weight) const {
     const float result = (x - bit_cast<float>(uint32_t(reduced[0]))) * weight;
     const int64_t ordered = reduced[Reductions / 2];
@@ -119,10 +114,10 @@ void check_rows() {
 void check_softmax_statistics(int length) {
   constexpr int kRows = 2, kVector = 4;
   const std::vector<float> x = random_values(kRows * length);
-  float peaks[kRows], sums[kRows];
+  float statistics[kRows][2];
   run_grid(kRows, 1024, [&] {
-    softmax_statistics<float, kVector>(peaks, sums, reinterpret_cast<const char*>(x.data()), length,
-                                       false);
+    softmax_statistics<float, kVector>(
+        {statistics[0], reinterpret_cast<const char*>(x.data()), length, false});
   });
   for (int r = 0; r < kRows; ++r) {
     const float *row = &x[r * length], peak = *std::max_element(row, row + length);
@@ -137,8 +132,8 @@ void check_softmax_statistics(int length) {
       for (int i = end + t; i < length; i += 1024) sum.value += std::exp(row[i] - peak);
       return sum;
     };
-    require(peaks[r] == peak && sums[r] == over_threads(32, 32, of_thread).value, "softmax",
-            length);
+    require(statistics[r][0] == peak && statistics[r][1] == over_threads(32, 32, of_thread).value,
+            "softmax", length);
   }
 }
 
@@ -147,7 +142,7 @@ void check_group_moments(int length) {
   x[7] = 1e-30f;  // Its quotient is not an easy one.
   std::vector<GroupMoments> parts(kGroupWarps);
   run_grid(kGroupWarps, 32, [&] {
-    group_moments<float, 1>(parts.data(), reinterpret_cast<const char*>(x.data()), length);
+    group_moments<float, 1>({parts.data(), reinterpret_cast<const char*>(x.data()), length});
   });
   const GroupMoments ours = halved(parts),
                      torchs = over_threads(32, kGroupWarps, [&](int t) {
@@ -166,15 +161,20 @@ void check_norm_gradients(uint32_t rows, Chains chains) {
                      means = random_values(rows), inverses = random_values(rows),
                      weights = random_values(Length), result(x.size()),
                      sums(2 * chains.count * Length);
-  RowwiseArguments<6> arguments{Length, 1, rows};
-  int k = 0;
-  for (auto* operand : {&result, &grad, &x, &means, &inverses, &weights})
-    arguments.operand[k++] = {reinterpret_cast<char*>(operand->data()),
-                              {operand == &weights ? 0 : uint32_t(operand->size() / rows)}};
+  const auto bytes = [](std::vector<float>& x) { return reinterpret_cast<char*>(x.data()); };
   const Crew crew = Crew::of(chains, Length, sizeof(float), kShape.block_threads(), 16);
+  const NormGradientWords words{
+      {bytes(result), bytes(grad), bytes(x), bytes(means), bytes(inverses), bytes(weights)},
+      bytes(sums),
+      rows,
+      /*rounds=*/false,
+      chains.count,
+      chains.tile_bits,
+      chains.tiles,
+      crew.blocks,
+      crew.columns};
   run_grid(chains.count * crew.blocks, kShape.block_threads(), [&] {
-    norm_gradients<float, true, Length, 4, kShape.threads, kShape.packs, kShape.sure>(
-        arguments, chains, crew, reinterpret_cast<char*>(sums.data()), false);
+    norm_gradients<float, true, Length, 4, kShape.threads, kShape.packs, kShape.sure>(words);
   });
 
   std::vector<float> expected(sums.size());
@@ -199,7 +199,7 @@ void check_norm_gradients(uint32_t rows, Chains chains) {
 
   float totals[2][Length];
   run_grid(ceil_div(2 * Length, 64), 64,
-           [&] { pair_off_chains(totals[0], totals[1], sums.data(), Length); });
+           [&] { pair_off_chains<float>({totals[0], totals[1], sums.data(), Length}); });
   for (int i = 0; i < 2 * Length; ++i) {
     const auto of_chain = [&](int c) {
       return Sum{sums[(i / Length * Chains::kFew + c) * Length + i % Length]};
@@ -209,21 +209,47 @@ void check_norm_gradients(uint32_t rows, Chains chains) {
   }
 }
 
-template <int Width>
-void check_gather() {
-  constexpr int kBatch = 5, kRows = 6, kSource = 9, kLength = 10;
-  const std::vector<float> source = random_values(kBatch * kRows * kSource);
-  std::vector<float> result(kBatch * kRows * kLength);
-  std::vector<int64_t> index(kRows * kLength);
-  for (size_t i = 0; i < index.size(); ++i) index[i] = i * i % kSource;
-  run_grid(ceil_div(index.size() / Width * ceil_div(kBatch, 2), 32), 32, [&] {
-    gather<float, Width, 2, 32>(reinterpret_cast<char*>(result.data()),
-                                reinterpret_cast<const char*>(source.data()), index.data(), kBatch,
-                                kRows, kSource, kLength);
+// The terms of a grid reduction, as they are stored.
+struct StoredTerms : Functor<1> {
+  using Slots = Types<Slot<float, int(Extent::Whole)>>;
+
+  Tuple<float> operator()(float x) const { return {x}; }
+};
+
+// A sum down the columns, by a stack of blocks that are kHeight threads high.
+void check_column_sums(uint32_t rows, int stack) {
+  constexpr int kHeight = 4, kColumns = 72, kWidth = 4;
+  const std::vector<float> x = random_values(rows * kColumns);
+  const TermArguments<1> inputs{{1, rows, kColumns},
+                                {{reinterpret_cast<const char*>(x.data()), {0, kColumns, 1}}}};
+  std::vector<Sum> partials(stack * kColumns);
+  float totals[kColumns];
+  run_grid(stack * ceil_div(kColumns / kWidth, kColumnThreads / (4 * kHeight)), kColumnThreads,
+           [&] {
+             column_chains<StoredTerms, PlainSum, Partials, kWidth, kHeight>(
+                 {{}, {partials.data()}, stack}, inputs, {});
+           });
+  run_grid(ceil_div(kColumns, kColumnThreads / kHeight), kColumnThreads, [&] {
+    column_stacks<PlainSum, ScaledTotals<float>, kHeight>(
+        {reinterpret_cast<PlainSum::State*>(partials.data()), {totals, 1}, stack, kColumns});
   });
-  for (size_t i = 0; i < result.size(); ++i)
-    require(result[i] == source[i / kLength * kSource + index[i % index.size()]], "gather",
-            kLength);
+  for (int c = 0; c < kColumns; ++c) {
+    const auto of_block = [&](int block) {
+      return over_threads(1, kHeight, [&](int y) {
+        Sum accumulator[4];
+        for (uint32_t r = block * kHeight + y, i = 0; r < rows; r += stack * kHeight, ++i)
+          accumulator[i % 4].value += x[r * kColumns + c];
+        for (int a = 1; a < 4; ++a) accumulator[0].absorb(accumulator[a]);
+        return accumulator[0];
+      });
+    };
+    const Sum all = over_threads(1, kHeight, [&](int y) {
+      Sum sum;
+      for (int block = y; block < stack; block += kHeight) sum.absorb(of_block(block));
+      return sum;
+    });
+    require(totals[c] == all.value, "a column's sum", rows);
+  }
 }
 
 // Parts of every size, and those that put the quotient next to a tie.
@@ -252,7 +278,7 @@ int main() {
   check_rows<LayerNorm, 64, 4, 0>(), check_rows<LayerNorm, 5000, 4, 0>();
   check_norm_gradients<36>(1301, Chains::of(1301, 36, 16));
   check_norm_gradients<516>(75, {/*count=*/2, /*tile_bits=*/5, /*tiles=*/3});
-  check_gather<1>(), check_gather<4>();
+  check_column_sums(1003, 6);
   check_shares(1'000'000), check_softmax_statistics(20'001), check_group_moments(50'003);
   printf("%d %d\n", compared, order_mattered);
 }

@@ -205,16 +205,12 @@ class Router : Launcher {
 // Finds the routes that a plan would take, and starts nothing.
 class DryRun : Router {
  public:
-  DryRun(Table& table, const Plan& plan, Limits limits = {}) : Router(table, limits) {
-    run(plan);
-  }
+  DryRun(Table& table, const Plan& plan, Limits limits = {}) : Router(table, limits) { run(plan); }
 
   Routes routes = 0;
 
  private:
-  void start_in(Family&, const Launch& launch) override {
-    routes |= cuda::routes(launch.route);
-  }
+  void start_in(Family&, const Launch& launch) override { routes |= cuda::routes(launch.route); }
 };
 
 inline Numbers<kMaxOperands> numbers_of(const Plan& plan) {

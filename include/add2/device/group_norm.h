@@ -38,8 +38,7 @@ struct GroupWords {
 // is a block of its own. Its steps form one chain, which is kept short: loads run ahead, and each
 // quotient comes from a reciprocal that was taken beforehand.
 template <class T, int Vector>
-__global__ void __launch_bounds__(32, 16)
-    group_moments(GroupWords words) {
+__global__ void __launch_bounds__(32, 16) group_moments(GroupWords words) {
   const int32_t length = words.length;
   constexpr int kRun = 32 / Vector, kRound = 32 * kGroupWarps * Vector;
   wait_for_kernel_before();
@@ -134,7 +133,7 @@ __global__ void __launch_bounds__(32) group_scales(ScaleWords<T> words) {
 template <class T>
 struct GroupGradientWords {
   T *of_weight, *of_bias;
-  float* factors;                         // [batch, channels, 3], for the functor GroupNormBackward.
+  float* factors;  // [batch, channels, 3], for the functor GroupNormBackward.
   const CentredSums<float>::State* sums;  // Of each plane, from planes.h.
   const T *means, *inverse_deviations, *weight;
   int64_t batch, groups, channels;  // The channels of one group.

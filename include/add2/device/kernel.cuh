@@ -8,7 +8,8 @@ namespace add2::cuda {
 // Without __grid_constant__, indexing an array in an argument would copy it to the stack.
 template <class Body, class Sig = typename Body::Signature>
 __global__ void __launch_bounds__(Body::kThreads)
-    kernel(bool backwards, const __grid_constant__ Body body, const __grid_constant__ typename Sig::Op op,
+    kernel(bool backwards, const __grid_constant__ Body body,
+           const __grid_constant__ typename Sig::Op op,
            const __grid_constant__ typename Arithmetic<Sig>::OwnNumbers numbers) {
   const Arithmetic<Sig> arithmetic{op, numbers};
   const uint32_t block = backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;

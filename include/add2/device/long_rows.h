@@ -77,8 +77,7 @@ struct SoftmaxWords {
 // Each row's largest element, and its sum of exp(x - largest). `Vector` is that of the dtype in
 // which torch would have had the row.
 template <class T, int Vector>
-__global__ void __launch_bounds__(1024)
-    softmax_statistics(SoftmaxWords words) {
+__global__ void __launch_bounds__(1024) softmax_statistics(SoftmaxWords words) {
   const int32_t length = words.length;
   wait_for_kernel_before();
   const char* const row = words.rows + int64_t{blockIdx.x} * length * sizeof(T);
@@ -87,7 +86,8 @@ __global__ void __launch_bounds__(1024)
   deal_out<T, Vector>(row, length, words.ends_in_vectors,
                       [&](float x) { sum.value += std::exp(x - largest); });
   const float total = over_block(sum);
-  if (threadIdx.x < 2) words.statistics[2 * blockIdx.x + threadIdx.x] = threadIdx.x ? total : largest;
+  if (threadIdx.x < 2)
+    words.statistics[2 * blockIdx.x + threadIdx.x] = threadIdx.x ? total : largest;
 }
 
 }  // namespace add2::cuda

@@ -64,8 +64,7 @@ class ColumnSums {
   static constexpr int kRun = 32, kTile = 8;  // Steps that are loaded at once; the shortest tile.
 
  public:
-  __device__ __forceinline__ ColumnSums(const DenseRows& rows, const Chains& chains,
-                                        Crew crew)
+  __device__ __forceinline__ ColumnSums(const DenseRows& rows, const Chains& chains, Crew crew)
       : rows_(rows), chains_(chains), chain_(blockIdx.x / crew.blocks) {
     const uint32_t first = blockIdx.x % crew.blocks * crew.columns;
     const uint32_t end = at_most(first + crew.columns, Length);

@@ -12,10 +12,10 @@
 
 namespace add2::cuda {
 
-// `Program` lists its Slots and Orders, and is prepared once by each thread. It is called with the results of the reductions, of which
-// those that are still to come are of no account, and one element of each input. It returns its
-// outputs, then a term and a scale for each reduction, and last its checksum. Each pass keeps what
-// it needs of that, and the compiler drops the rest.
+// `Program` lists its Slots and Orders, and is prepared once by each thread. It is called with the
+// results of the reductions, of which those that are still to come are of no account, and one
+// element of each input. It returns its outputs, then a term and a scale for each reduction, and
+// last its checksum. Each pass keeps what it needs of that, and the compiler drops the rest.
 template <class Program, class Arguments, int Width, int Threads, int Packs, int Sure>
 class Rowwise {
   static constexpr RowShape kShape{Width, Threads, Packs, Sure};

@@ -28,7 +28,8 @@ struct RandomStream {
   // Resolves one among a program's numbers beforehand. With the branch gone from each draw, the
   // compiler can share a draw among neighbouring elements.
   static ADD2_FN void resolve(uint64_t* numbers) {
-    const RandomStream own = RandomStream{int64_t(numbers[0]), int64_t(numbers[1]), int64_t(numbers[2])}.resolved();
+    const RandomStream own =
+        RandomStream{int64_t(numbers[0]), int64_t(numbers[1]), int64_t(numbers[2])}.resolved();
     numbers[0] = own.seed, numbers[1] = own.offset, numbers[2] = -1;
   }
 

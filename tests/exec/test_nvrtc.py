@@ -8,10 +8,9 @@ import torch
 import add2
 from add2 import _runtime
 from add2._elementwise.source import Formula, Pass
-from add2._runtime import stock
 from fuzz_fuse import EXACT, ROUNDED, choices
+from reduction_support import CHAINS, outcome
 from support import ROOT, recording_everything
-from test_reductions import CHAINS, outcome
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -70,7 +69,7 @@ def test_every_operator_that_fuse_records_compiles():
         log = add2._C.fuse_log(train, lambda: 0)
         sources = {kernel.source for kernel in log.kernels}
         names = {name for kernel in log.kernels for name in kernel.operators}
-    assert set(add2._C.fuse_operators) - names == set()
+    assert set(add2._C.fuse_operators) - names == {"native_dropout_backward"}  # It needs a GPU.
     # Each functor once: a backward pass has many kernels that add nothing.
     seen = set()
     for source in sorted(sources, key=len, reverse=True):
@@ -98,27 +97,32 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
         assert _runtime.for_cuda(source, f"add2::cuda::rowwise<add2::Op, {shape}>", 75)
 
 
+TERMS = """
+    #include "add2/device/reductions.h"
+    struct Op : Functor<2> {
+        using Slots = Types<Slot<BFloat16, int(Extent::Whole)>, Slot<float, int(Extent::Strided)>>;
+        ADD2_FN Tuple<float> operator()(BFloat16 x, float y) const { return {widen(x) * y}; }
+    };"""
+
+
 @pytest.mark.parametrize(
-    ("header", "kernel"),
+    "kernel",
     [
-        ("long_rows", "softmax_statistics<{}, 4>"),
-        ("long_rows", "group_moments<{}, 1>"),
-        ("long_rows", "group_scales<{}>"),
-        ("norm_gradients", "norm_gradients<{}, false, 100, 4, 8, 4, 3>"),
-        ("gather", "gather<{}, 8, 8, 256>"),
+        "softmax_statistics<BFloat16, 4>",
+        "gradient_sums<Op, 8, false>",
+        "group_moments<BFloat16, 1>",
+        "group_scales<BFloat16>",
+        "group_gradients<Half>",
+        "norm_gradients<BFloat16, false, 100, 4, 8, 4, 3>",
+        "row_sums<Op, ScaledTotals<Half>, 8>",
+        "row_stacks<ScaledTotals<Half>>",
+        "column_chains<Op, ChannelsLastMoments, Partials, 8, 16>",
+        "column_stacks<CentredSums<float>, BatchGradients<float, true>, 16>",
+        "plane_chains<Op, ContiguousMoments, BatchStatistics<float>, 4, 512>",
     ],
 )
-def test_the_kernels_outside_the_routes_compile(header, kernel):
-    name = "add2::cuda::" + kernel.format("add2::BFloat16")
-    assert _runtime.for_cuda(f'#include "add2/device/{header}.h"', name, 75)
-
-
-def test_the_build_has_stocked_the_common_norms(monkeypatch):
-    monkeypatch.delattr(_runtime.nvrtc, "build")
-    recipes = set(stock.recipes())
-    assert len(recipes) == 2 * len(stock.LAYER_NORMS) + len(stock.RMS_NORMS) + 1  # Pairing off.
-    for source, kernel in recipes:
-        assert _runtime.for_cuda(source, kernel, add2._C.cuda_architectures[-1])
+def test_the_grid_reductions_compile(kernel):
+    assert _runtime.for_cuda(TERMS, kernel, 75)
 
 
 @pytest.mark.parametrize("kind", Pass)

@@ -471,7 +471,7 @@ def test_explain_copies_its_arguments_deeply_and_counts_every_layer(device):
     lines = add2.fuse(layers).explain(torch.ones(8, device=device), cache).splitlines()
     assert len(cache.items) == 1 and torch.equal(state, torch.get_rng_state())
     assert lines[0].startswith("kernel 1: mul, add (2 in, 1 out, 30 times, saves 1,920 bytes)")
-    assert lines[0].endswith(f"at test_fuse.py:{layers.__code__.co_firstlineno + 2}")
+    assert lines[0].endswith(f"at test_functions.py:{layers.__code__.co_firstlineno + 2}")
     assert lines[1:] == [
         "torch: flip x30, rand, since it is not pointwise",
         "1 kernel. The recorded calls move 2,880 bytes, against 4,800 in eager.",

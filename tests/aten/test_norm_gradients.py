@@ -1,25 +1,15 @@
 """The gradients of a norm's input and weights come from one pass, with torch's bits."""
 
+from functools import partial
+
 import pytest
 import torch
-from torch.nn import functional as F
 
 import add2
-from support import assert_same, gpu_kernels, label, run_python, taking
+from reduction_support import NORMS, drawn
+from support import assert_same, gpu_kernels, label, run_python, taking, warm_up
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error:add2")]
-
-NORMS = {
-    "layer_norm": lambda x, w, b: F.layer_norm(x, w.shape, w, b),
-    "no bias": lambda x, w, b: F.layer_norm(x, w.shape, w),
-    "rms_norm": lambda x, w, b: F.rms_norm(x, w.shape, w),
-}
-
-
-def drawn(shape, dtype):
-    """The input, weight, bias and the output's gradient."""
-    sizes = shape, shape[-1:], shape[-1:], shape
-    return [torch.randn(x, device="cuda").to(dtype) for x in sizes]
 
 
 def takes_one_pass(norm, x, w, b, grad):
@@ -31,8 +21,9 @@ def takes_one_pass(norm, x, w, b, grad):
     expected = gradients()
     for function in (norm, add2.fuse(norm)):
         with taking("cuda", exclude=[] if function is norm else ["layer_norm", "rms_norm"]):
-            for pair in zip(gradients(function), expected, strict=True):
-                assert_same(*pair)
+            for actual in warm_up(partial(gradients, function)):
+                for pair in zip(actual, expected, strict=True):
+                    assert_same(*pair)
     with taking("cuda"):
         return any("norm_gradients" in name for name in gpu_kernels(gradients))
 
@@ -86,12 +77,14 @@ def test_another_order_is_noticed(right, wrong, tmp_path):
         header = header.replace(*sys.argv[1:]).replace("#pragma once", "")
         header = "template <class S> S backwards(S* x) { for (int i = 30; i >= 0; --i) " \\
             "x[31].absorb(x[i]); return x[31]; }" + header
-        real, line = add2._runtime.for_cuda, '#include "add2/device/norm_gradients.h"'
+        real, line = add2._runtime.for_cuda, '#include "add2/device/reductions.h"'
+        header += "using namespace add2; using namespace add2::cuda;"
         add2._runtime.for_cuda = lambda source, *rest: real(source.replace(line, header), *rest)
         norm = torch.nn.LayerNorm(512, device="cuda", dtype=torch.bfloat16)
         x = torch.randn(8192, 512, device="cuda").bfloat16().requires_grad_()
         with add2.enabled(), warnings.catch_warnings(record=True) as heard:
-            norm(x).backward(x.detach())
+            for _ in range(3):
+                norm(x).backward(x.detach())
         print(*(x.message for x in heard))
     """
     assert "differs from torch" in run_python(code, right, wrong, ADD2_CACHE_DIR=tmp_path)

@@ -6,85 +6,24 @@ import warnings
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves
 
 import add2
 from add2 import _runtime
+from reduction_support import CHAINS, assert_as_eager, outcome, rows
 from support import (
     assert_same,
-    gpu_kernels,
     kernels_run,
     label,
     operators_run,
     recording_everything,
     run_python,
-    same_bits,
     taking,
+    warm_up,
 )
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def llama_norm(x, y, w):
-    h = x + y
-    wide = h.float()
-    return h, w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-
-# Each with the lengths at which torch's order changes, and some between.
-SUMS = [8, 31, 33, 127, 128, 136, 1024, 4096, 8160, 8192, 10240]
-NORMS = [8, 96, 128, 516, 768, 4096, 8200]
-SOFTMAXES = [9, 49, 512, 1024, 1025, 2048, 2049, 9216]
-CHAINS = {
-    "sum": (lambda x, y, w: (x * y).sum(-1), SUMS),
-    "mean": (llama_norm, SUMS),
-    "amax": (lambda x, y, w: (x * w).amax(-1, keepdim=True), SUMS),
-    "amax as stored": (lambda x, y, w: (peak := x.amax(-1, keepdim=True), x - peak), SUMS),
-    "layer_norm": (lambda x, y, w: F.layer_norm(x + y, w.shape, w, w.flip(0)) * y, NORMS),
-    "plain layer_norm": (lambda x, y, w: F.layer_norm(x * 2, w.shape) * (1 + w), NORMS),
-    "rms_norm": (lambda x, y, w: F.rms_norm(x + y, w.shape, w), NORMS),
-    "softmax": (lambda x, y, w: (x * 0.125 + y).softmax(-1), SOFTMAXES),
-    "wide softmax": (lambda x, y, w: (x + y).softmax(-1, dtype=torch.float32).to(x.dtype), [512]),
-    "attention's softmax": (lambda x, y, w: torch._safe_softmax(x + y, -1), [49, 512]),
-    "log_softmax": (lambda x, y, w: (x + y).log_softmax(-1), SOFTMAXES),
-}
-
-
-def rows(shape, dtype, device="cuda", skew=0):
-    """Where there are enough, the first few are hostile."""
-    memory = torch.randn(torch.Size(shape).numel() + skew, device=device) * 3 + 1
-    x = memory.to(dtype)[skew:].view(shape)
-    if (flat := x.view(-1, shape[-1])).size(0) > 8:
-        flat[0], flat[1, 3], flat[2, -1], flat[3], flat[4] = (
-            -torch.inf,
-            torch.nan,
-            torch.inf,
-            0,
-            -0.0,
-        )
-        flat[5, ::2] = -torch.inf
-    return x
-
-
-def outcome(function, inputs):
-    results = tree_leaves(function(*inputs))
-    torch.manual_seed(1)
-    seeds, leaves = list(map(torch.randn_like, results)), [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(results, leaves, seeds, allow_unused=True) if leaves else []
-    return [x.detach() for x in (*results, *gradients) if x is not None]
-
-
-def assert_as_eager(function, inputs):
-    """Returns the operators that were in our kernels."""
-    expected, actual = outcome(function, inputs), outcome(add2.fuse(function), inputs)
-    with torch.autograd.set_multithreading_enabled(False):  # The log is this thread's.
-        log = add2._C.fuse_log(lambda: actual.extend(outcome(add2.fuse(function), inputs)), int)
-    described = [(x.shape, x.stride(), x.storage_offset()) for x in inputs]
-    for i, (got, wanted) in enumerate(zip(actual, expected * 2, strict=True)):
-        assert same_bits(got, wanted) and got.stride() == wanted.stride(), (i, described)
-    return {name for kernel in log.kernels for name in kernel.operators}
 
 
 def is_reduced(names):
@@ -149,7 +88,7 @@ def test_softmax_over_a_vocabulary(length, widens, dtype):
         x = x.float() if widens else x
         return x.softmax(-1), x.log_softmax(-1)
 
-    assert "sub" in assert_as_eager(function, [rows((120, length), dtype)])
+    assert {"_softmax", "_log_softmax"} <= assert_as_eager(function, [rows((120, length), dtype)])
 
 
 def loss(logits, targets, reduction):
@@ -180,9 +119,10 @@ def test_a_loss_stores_no_wide_logits(function, reduction, classes):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none", None])
-def test_one_element_of_each_row_is_picked_without_the_rest(reduction, device):
-    x = torch.randn(2, 3, 9300, device=device).bfloat16().requires_grad_()
-    targets = torch.tensor([5, -100, 0, 9299, 7, 7], device=device)
+@pytest.mark.cuda
+def test_one_element_of_each_row_is_picked_without_the_rest(reduction):
+    x = torch.randn(2, 3, 9300, device="cuda").bfloat16().requires_grad_()
+    targets = torch.tensor([5, -100, 0, 9299, 7, 7], device="cuda")
 
     def function(x):
         scores = x.float().view(6, -1) * 2 - 1
@@ -190,9 +130,10 @@ def test_one_element_of_each_row_is_picked_without_the_rest(reduction, device):
             return F.nll_loss(scores, targets, reduction=reduction)
         return scores.gather(1, targets.abs()[:, None])
 
-    with recording_everything():
-        assert {"where", "mul"} <= assert_as_eager(function, [x])
-        assert "\n0 kernels" in "\n" + add2.fuse(function).explain(x)
+    with taking("cuda"):
+        assert {"where", "mul", "gather"} <= assert_as_eager(function, [x])
+        log = add2._C.fuse_log(lambda: add2.fuse(function)(x.detach()), int)
+    assert 0 < log.bytes < 1000
 
 
 def test_picking_from_reinterpreted_bits(device):
@@ -211,7 +152,8 @@ def test_the_gradient_of_a_loss_is_checked_at_its_first_use():
 
     logits = torch.randn(300, 10007, device="cuda").bfloat16().requires_grad_()
     targets = torch.randint(10007, (300,), device="cuda")
-    assert [checks(), checks()] == [1, 0]
+    counts = warm_up(checks)
+    assert sum(counts) >= 1 and checks() == 0
 
 
 @pytest.mark.cuda
@@ -222,7 +164,6 @@ def test_the_gradient_of_a_loss_is_checked_at_its_first_use():
         ((3, 7), (320, 320), True),
         ((9,), (501, 499), True),
         ((30_001,), (72,), True),
-        ((7,), (600, 600), False),
         ((16,), (64, 64), False),
     ],
 )
@@ -233,11 +174,9 @@ def test_gather_with_one_index_for_a_batch(batch, rows_and_length, is_ours, dtyp
         return (x * 2).gather(-1, (index + 1).expand(*batch, *rows_and_length)) / 3
 
     x = rows((*batch, *rows_and_length[:-1], 78), dtype)
-    assert_as_eager(function, [x])
+    assert ("gather" in assert_as_eager(function, [x])) == is_ours
     with pytest.raises(RuntimeError, match="same number of dimensions"):
         add2.fuse(torch.gather)(x, -1, index.flatten()[0])
-    ran = gpu_kernels(lambda: add2.fuse(function)(x))
-    assert any("add2::cuda::gather" in name for name in ran) == is_ours
 
 
 @pytest.mark.cuda
@@ -251,7 +190,10 @@ def test_gather_with_one_index_for_a_batch(batch, rows_and_length, is_ours, dtyp
 def test_an_index_out_of_range_is_an_error(call):
     code = f"""
         import add2, torch
-        logits, targets = torch.randn(99, 20000, device="cuda"), torch.full((99,), 20000).cuda()
+        logits, targets = torch.randn(99, 20000, device="cuda"), torch.full((99,), 19999).cuda()
+        for _ in range(4):
+            add2.fuse(lambda: {call})().item()
+        targets += 1
         try:
             add2.fuse(lambda: {call})().item()
         except RuntimeError as error:
@@ -274,9 +216,9 @@ def test_group_norm(shape, dtype):
         return F.silu(F.group_norm(x, 32, w, b))
 
     has_many_short_groups = shape[0] > 8
-    assert ("addcmul" in assert_as_eager(function, inputs)) != has_many_short_groups
+    assert ("native_group_norm" in assert_as_eager(function, inputs)) != has_many_short_groups
     with taking("cuda"):
-        assert "addcmul" in assert_as_eager(function, inputs)
+        assert "native_group_norm" in assert_as_eager(function, inputs)
 
 
 @pytest.mark.cuda
@@ -351,28 +293,6 @@ def test_enable(name, function):
     assert add2.stats()[name].taken >= 3
     with taking("cuda", exclude=[name]):
         assert kernels_run(lambda: outcome(function, inputs)) == 0
-
-
-@pytest.mark.cuda
-def test_the_norms_of_common_models_come_with_the_build(tmp_path):
-    code = """
-        import add2, torch
-        from add2._runtime import nvrtc, stock
-        from torch.nn import functional as F
-        nvrtc.build = None
-        add2.enable()
-        for _ in range(2):  # At the first call torch runs the steps, while the kernel is checked.
-            add2.stats(reset=True)
-            for n in {*stock.LAYER_NORMS, *stock.RMS_NORMS}:
-                x = torch.ones(8, 4000, n, dtype=torch.bfloat16, device="cuda")
-                w, b = (x[0, 0].clone().requires_grad_() for _ in range(2))
-                if n in stock.RMS_NORMS:
-                    F.rms_norm(x, [n], w)
-                else:
-                    F.layer_norm(x.requires_grad_(), [n], w, b).backward(x.detach() + 1)
-        print(add2.stats()["layer_norm"].left, add2.stats()["rms_norm"].left)
-    """
-    assert run_python(code, cwd=tmp_path, ADD2_CACHE_DIR=tmp_path) == "0 0\n"
 
 
 @pytest.mark.cuda

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 import add2
 from outsiders import in_a_thread
+from reduction_support import assert_as_eager
 from support import (
     as_eager,
     assert_same,
@@ -17,7 +18,6 @@ from support import (
     recording_everything,
     taking,
 )
-from test_reductions import assert_as_eager
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
