@@ -167,12 +167,6 @@ def deterministic_algorithms() -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def replayed_percent() -> int:
-    replayed = sum(x.replayed for x in counters.counts())
-    others = sum(x.not_replayed.total() for x in counters.counts())
-    return round(100 * replayed / max(replayed + others, 1))
-
-
 class Trial:
     """The measurement of one job. Its public methods are the `STAGES`, which fill in its row."""
 
@@ -265,7 +259,7 @@ class Trial:
             self._record("peak MB", lambda copy: round(copy.peak_bytes / 2**20))
         if self.replays and self.device == "cuda":
             self.row.figures["reserved MB"] = self.reserved_megabytes
-            self.row.figures["replayed %"] = {"replay": replayed_percent()}
+            self.row.figures["replayed %"] = {"replay": round(100 * (counters.summary()[0] or 0))}
         self.row.figures["first s"] = self.first_seconds
         self._release_memory()
         return self.row

@@ -34,6 +34,7 @@ _SETTINGS = {
     # These shortcuts would miss a weight that is frozen or given other data.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "record_runtime_overhead": False,  # It would call the profiler from the bytecode.
     "optimize_ddp": False,
     "specialize_float": True,
     "suppress_errors": False,

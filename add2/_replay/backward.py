@@ -61,14 +61,19 @@ class BackwardGraph:
     """It only reads the saved tensors, so it can be replayed at any time, and more than once."""
 
     def __init__(
-        self, graph: InnerGraph, given: Given, apart: Sequence[bool], device: torch.device
+        self,
+        graph: InnerGraph,
+        given: Given,
+        apart: Sequence[bool],
+        device: torch.device,
+        has_custom_operators: bool,
     ) -> None:
         def call() -> tuple[dict[int, Tensor], Found]:
             seeds = {i: stand_in(x) for i, x in enumerate(given) if x is not None}
             return seeds, graph.gradients([(graph.roots[i], x) for i, x in seeds.items()], apart)
 
         self.pool: Pool = recording.pool_for(Purpose.BACKWARD, device)
-        self._graph, (seeds, found) = recording.record(call, self.pool, has_custom_operators=False)
+        self._graph, (seeds, found) = recording.record(call, self.pool, has_custom_operators)
         self._seeds = {i: distinct(borrowed(x)) for i, x in seeds.items()}
         # The gradient of a cast weight is widened on its way out, which saves a pass over it.
         self._narrow = {

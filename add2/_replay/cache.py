@@ -38,6 +38,7 @@ class Record:
     def __init__(self, cache: "GraphCache", key: Hashable, storages: Iterable[object]) -> None:
         self.captures: list[Capture] = []
         self.trains = self.has_backward = False
+        self.has_kernels = False  # Whether the last call needed nothing to be compiled.
         self.calls = self.replays = self.overflows = self.last_call = self.needed_bytes = 0
         self.threads: set[int] = set()
         self._cache = weakref.ref(cache)

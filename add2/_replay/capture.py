@@ -20,6 +20,17 @@ from .traced import TracedGraph
 _MAX_REHEARSED_WRITE_BYTES = 16 << 20
 
 
+def can_rehearse(traced: TracedGraph, args: Sequence[Any]) -> bool:
+    """Whether the call can run on copies of what it writes, and leave no trace."""
+    effects = traced.effects
+    return (
+        not effects.has_custom_operators  # They may have a state of their own.
+        and effects.written.isdisjoint(effects.addressed)
+        and sum(args[i].nbytes for i in effects.written) <= _MAX_REHEARSED_WRITE_BYTES
+        and recording.is_only_thread()  # The generator is to be rewound.
+    )
+
+
 class Capture:
     """Of a call that makes no autograd graph. Between replays it keeps nothing in its pool."""
 
@@ -31,7 +42,10 @@ class Capture:
         """Capturing changes no tensor of the program's. If it raises, the process is as it was."""
         self.pool, self.device, self._traced = pool, pool.device, traced
         effects = traced.effects
-        self._rehearse(args, copied)
+        shapes = self.trains, *(args[i].shape for i in traced.transient)
+        if shapes not in traced.rehearsed and can_rehearse(traced, args):
+            self._rehearse(args, copied)
+            traced.rehearsed.add(shapes)
 
         def call() -> tuple[list[Any], Any]:
             own = self._arguments(args, copied)
@@ -67,32 +81,24 @@ class Capture:
     def _versioned_of(self, own: Sequence[Any]) -> dict[int, Tensor]:
         return {i: own[i] for i in self._traced.tensors if not own[i].is_inference()}
 
-    def _rehearse(self, args: Sequence[Any], copied: Sequence[int]) -> None:
-        """Runs the call once on copies, just as it will be captured.
+    # A capture that trains overrides the next six.
 
-        That compiles and checks its kernels. A capture could not, and would keep torch's for good.
-        """
-        traced, written = self._traced, self._traced.effects.written
-        if (
-            self.trains in traced.rehearsed
-            or traced.effects.has_custom_operators  # They may have a state of their own.
-            or not written.isdisjoint(traced.effects.addressed)
-            or sum(args[i].nbytes for i in written) > _MAX_REHEARSED_WRITE_BYTES
-            or not recording.is_only_thread()  # The generator is to be rewound.
-        ):
-            return
-        rewind, copies = recording.rewinder(self.device), sorted(written.union(copied))
+    def _rehearse(self, args: Sequence[Any], copied: Sequence[int]) -> None:
+        """Runs the call on copies, just as it will be captured."""
+        copies = sorted(self._traced.effects.written.union(copied))
+
+        def call() -> None:
+            own = self._arguments(args, copies)
+            for i in copies:
+                distinct(own[i].data).copy_(distinct(args[i].detach()))
+            self._run(own)
+
+        rewind = recording.rewinder(self.device)
         try:
             with recording.on_side_stream(self.device):
-                own = self._arguments(args, copies)
-                for i in copies:
-                    distinct(own[i].data).copy_(distinct(args[i].detach()))
-                self._run(own)
+                recording.rehearse(call)
         finally:
             rewind()
-        traced.rehearsed.add(self.trains)
-
-    # A capture that trains overrides the next five.
 
     def _like(self, own: Tensor, original: Tensor) -> Tensor:
         return own

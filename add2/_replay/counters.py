@@ -42,6 +42,30 @@ def counts() -> list[Counts]:
     return [x for x in _all.values() if x.replayed or x.not_replayed]
 
 
+class Miss(NamedTuple):
+    """The calls of one class of module, or of one compiled function, that share a reason."""
+
+    calls: int
+    name: str
+    reason: str
+    line: str  # The line to blame, or else where the `forward` or the function is defined.
+
+
+def summary(limit: int = 5) -> tuple[float | None, list[Miss]]:
+    """The share of calls that were replayed, and the most frequent reasons for the others.
+
+    The share is None if no call was considered for replay.
+    """
+    misses = [
+        Miss(calls, x.name, reason.text, reason.line or x.line)
+        for x in counts()
+        for reason, calls in x.not_replayed.items()
+    ]
+    replayed = sum(x.replayed for x in counts())
+    total = replayed + sum(x.calls for x in misses)
+    return replayed / total if total else None, sorted(misses, reverse=True)[:limit]
+
+
 def reset() -> None:
     for x in _all.values():
         x.replayed = x.backward_replayed = 0

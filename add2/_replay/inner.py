@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from . import casts, engine
+from . import casts, engine, recording
 from .buffers import View, borrowed, owner_of
 from .counters import NotReplayable
 from .engine import Edge, Use
@@ -22,6 +22,18 @@ class _Saved:
     tensor: Tensor | None
     alias: Tensor | None = None  # It takes over when the tensor's memory is released.
     place: tuple[int, View] | None = None  # In an argument that is used where it lies.
+
+
+def _is_read_by_host(x: Tensor) -> bool:
+    """Memory-efficient attention saves its dropout seed on the GPU only during a capture.
+
+    Its backward pass decides in the same way where to read the seed, and would crash if it ran
+    outside a capture with the GPU's address.
+    """
+    if x.dim() or x.dtype != torch.int64 or recording.is_capturing():
+        return False
+    node = torch._C._current_autograd_node()
+    return node is not None and "EfficientAttention" in node.name()
 
 
 class SavedTensors:
@@ -37,9 +49,10 @@ class SavedTensors:
         return saved
 
     def unpack(self, saved: _Saved) -> Any:
-        if saved.place is None:
-            return saved.tensor
-        return saved.place[1].on(self.arguments[saved.place[0]])
+        if saved.place is not None:
+            return saved.place[1].on(self.arguments[saved.place[0]])
+        x: Any = saved.tensor
+        return x.cpu() if _is_read_by_host(x) else x
 
     def tensors(self) -> list[Tensor]:
         return [x.tensor for x in self._all if x.tensor is not None]

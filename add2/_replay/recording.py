@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd import forward_ad
 
+from .._extension import C
 from .._fused import engine
 from .cudart import PlainGraph, private_stream
 
@@ -31,6 +32,8 @@ lock = threading.RLock()
 # cannot draw from it, and all graphs pass their seeds through one tensor, on whatever stream.
 _HAS_OLD_GRAPHS = torch.__version__ < "2.13"
 _MAX_ABANDONED_BYTES = 64 << 20
+# `fuse` takes two calls to learn which operators to leave to torch, and more to get its kernels.
+_MIN_REHEARSALS, _MAX_REHEARSALS = 3, 8
 
 
 def supports(device: torch.device) -> bool:
@@ -41,6 +44,10 @@ def current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing()
+
+
 def is_intercepted() -> bool:
     """Whether something needs to see each operator of a call, which a replay would hide."""
     return bool(
@@ -49,7 +56,7 @@ def is_intercepted() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.is_anomaly_enabled()
-        or (torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
+        or is_capturing()
     )
 
 
@@ -216,6 +223,23 @@ def run_alone(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """As a fused call of its own, which finishes its work and waits for its new kernels."""
     with unfused():
         return engine().call_function(function, tuple(args), {})
+
+
+def compilations() -> int:
+    """A number that changes whenever `fuse` asks for a kernel or receives one."""
+    return C.fuse_compilations()
+
+
+def rehearse(call: Callable[[], object]) -> None:
+    """Repeats a call until `fuse` has all its kernels.
+
+    A capture can neither compile nor verify a kernel, and would keep torch's own for good.
+    """
+    for count in range(1, _MAX_REHEARSALS + 1):
+        before = compilations()
+        call()
+        if count >= _MIN_REHEARSALS and compilations() == before:
+            break
 
 
 @functools.cache

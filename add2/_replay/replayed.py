@@ -13,7 +13,7 @@ from torch._logging._internal import getArtifactLogger
 from .._extension import C
 from . import cache, casts, engine, recording, training
 from .buffers import can_copy, layout, span_bytes
-from .capture import Capture
+from .capture import Capture, can_rehearse
 from .counters import WARMING_UP, Counts, NotReplayable, Reason
 from .flags import Contexts, kernel_flags
 from .node import IS_PARTLY_USED, NEEDS_CREATE_GRAPH
@@ -131,9 +131,9 @@ class Replayed:
     def _capture(
         self, record: cache.Record, args: Sequence[Any], copied: list[int]
     ) -> Capture | None:
-        if not self._cache.is_due(record):
-            return None
         traced, device = self.traced, self.traced.device
+        if not self._cache.is_due(record) or not (record.has_kernels or can_rehearse(traced, args)):
+            return None
 
         def capture() -> Capture:
             if not record.trains:
@@ -170,7 +170,9 @@ class Replayed:
         traced, device = self.traced, self.traced.device
         is_measured = traced.differentiable and not record.has_backward and torch.is_grad_enabled()
         before = recording.allocated_bytes(device) if is_measured else 0
+        compilations = recording.compilations()
         results = _retried(partial(self._run_unobserved, args), not traced.effects.written, device)
+        record.has_kernels = recording.compilations() == compilations
         made = [x for x in results if isinstance(x, Tensor) and all(x is not y for y in args)]
         record.trains = any(x.requires_grad and x.grad_fn for x in made)
         record.count_call()

@@ -9,6 +9,7 @@ calls that await a backward pass are of captures that kept their memory when it 
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ class TrainingCapture(Capture):
         self._leaves: list[Tensor] = []
         super().__init__(traced, args, copied, pool)
 
+    def _rehearse(self, args: Sequence[Any], copied: Sequence[int]) -> None:
+        super()._rehearse(args, copied)
+        del self.saved
+        self._release_leaves()
+        recording.release_cached_memory()  # The allocator would keep it for the side stream.
+
     def _like(self, own: Tensor, original: Tensor) -> Tensor:
         if not own.requires_grad:
             return own
@@ -103,6 +110,9 @@ class TrainingCapture(Capture):
         self._spared = frozenset(self.pool.allocated)  # This graph overwrites nothing of theirs.
         self.pool.allocated.add(self._number)
         weakref.finalize(self, self.pool.allocated.discard, self._number).atexit = False
+        self._release_leaves()
+
+    def _release_leaves(self) -> None:
         while self._leaves:  # Their nodes hold them, and would hold their memory.
             leaf = self._leaves.pop()
             leaf.data = leaf.new_empty(0)
@@ -162,11 +172,14 @@ class TrainingCapture(Capture):
     def _capture_backward(
         self, given: Given, apart: list[bool], key: Hashable
     ) -> BackwardGraph | None:
+        traced, has_custom_operators = self._traced, self._traced.effects.has_custom_operators
         try:
-            if key not in self._traced.rehearsed:  # As for the forward pass.
-                backward.run(self.graph, self.roots(given), apart, self.device)
-                self._traced.rehearsed.add(key)
-            return BackwardGraph(self.graph, given, apart, self.device)
+            if key not in traced.rehearsed and not has_custom_operators:
+                with recording.on_side_stream(self.device):
+                    recording.rehearse(partial(self.graph.gradients, self.roots(given), apart))
+                recording.release_cached_memory()
+                traced.rehearsed.add(key)
+            return BackwardGraph(self.graph, given, apart, self.device, has_custom_operators)
         except torch.OutOfMemoryError:
             self._free_memory()
         except Exception as error:

@@ -35,9 +35,9 @@ LAYERS = {
 }
 
 
-def attention(x, y):
+def attention(x, y, dropout=0.0):
     x, y = (z.to(x.dtype).unflatten(1, (2, -1)).transpose(0, 1)[None] for z in (x, y))
-    return F.scaled_dot_product_attention(x, y, y)[0].transpose(0, 1).flatten(1)
+    return F.scaled_dot_product_attention(x, y, y, None, dropout)[0].transpose(0, 1).flatten(1)
 
 
 # Each takes the latest value and an earlier one.
@@ -50,6 +50,7 @@ FUNCTIONS = {
     "noise": lambda x, y: x + 0.1 * torch.rand_like(y),
     "detach": lambda x, y: x - 0.5 * y.detach(),
     "attention": attention,
+    "attention with dropout": partial(attention, dropout=0.2),
 }
 ENDINGS = {
     "residual": lambda x, y: x + y,
@@ -95,7 +96,7 @@ class Run:
     def __init__(self, seed, device, is_replayed):
         self._draw = draw = random.Random(seed)
         self._loop = Loop(device, is_replayed, draw_model(draw))
-        self._has_attention = "attention" in dict(self._loop.model.blocks[0].recipe)
+        self._has_attention = any("attention" in x for x, _ in self._loop.model.blocks[0].recipe)
         self._dtype = draw.choice([None, None, torch.bfloat16, torch.float16])
         self._scaler = torch.amp.GradScaler(device, 4, enabled=self._dtype == torch.float16)
         self._rows, self._undo, self.events = 8, [], []

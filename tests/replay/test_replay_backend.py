@@ -39,6 +39,8 @@ def drop_all_graphs():
 def _fresh(monkeypatch):
     # Idle threads that other tests have left must not change how these are captured.
     monkeypatch.setattr(recording, "is_only_thread", lambda: True)
+    # Nor must the number of replays depend on which kernels other tests have compiled.
+    monkeypatch.setattr(recording, "compilations", lambda: 0)
     drop_all_graphs()
     with torch.no_grad():
         yield

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from add2._regions import region
@@ -311,6 +312,29 @@ def test_a_block_that_is_called_in_a_loop_under_autocast(device):
         return replays()
 
     assert assert_as_eager(program, device, make) == ALL, reasons()
+
+
+class Attending(Block):
+    def forward(self, x, context):
+        heads = super().forward(x, context).unflatten(1, (2, -1)).transpose(0, 1)[None]
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.25)
+        return mixed[0].transpose(0, 1).flatten(1).float()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kernel", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_attention_with_dropout(kernel):
+    """The backward pass draws the forward pass's numbers again, whether it is replayed or run."""
+
+    def event(loop):
+        with loop.autocast():
+            loss = loop.loss()
+        loss.backward(retain_graph=True)
+        with torch.autograd.set_detect_anomaly(True):
+            loss.backward()
+
+    with sdpa_kernel(getattr(SDPBackend, f"{kernel}_ATTENTION")):
+        assert after_warm_up(event, "cuda", partial(Model, Attending), autocast=True) == (ALL, ALL)
 
 
 def test_a_small_module_is_replayed_whole_with_a_leaf_as_its_input(device):
