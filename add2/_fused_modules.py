@@ -20,9 +20,8 @@ from ._fused import FusedModel, engine, never_compile
 
 # In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
 _FLAG = "_add2_fused"
-_REPLAY_FLAG = (
-    "_add2_replays"  # In the __dict__ of a module that may replay, and of its submodules.
-)
+# In the __dict__ of a module that may replay, and of its submodules.
+_REPLAY_FLAG = "_add2_replays"
 
 
 class _Thread(threading.local):

@@ -25,6 +25,8 @@ _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 _OWN_FOLDERS = torch.__path__[0], *sys.modules["add2"].__path__
 _MAX_CONSTANT = 4096
+_PLAIN = int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format
+_READ_BACK = torch.ops.aten.item.default, torch.ops.aten.is_nonzero.default
 
 
 class _Thread(threading.local):
@@ -117,20 +119,8 @@ class _Names:
             return tuple(map(self.of, x))
         if isinstance(x, Tensor) and x in self.made:
             return self.made[x]
-        plain = (
-            int,
-            float,
-            complex,
-            str,
-            torch.dtype,
-            torch.device,
-            torch.layout,
-            torch.memory_format,
-        )
-        if x is None or isinstance(x, plain):
-            return repr(
-                x
-            )  # This tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
+        if x is None or isinstance(x, _PLAIN):
+            return repr(x)  # It tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself.
         self.given[id(x)] = x
         return _Given(id(x))
 
@@ -159,7 +149,18 @@ class Log:
     def run(self, call: Callable[[], Any]) -> Any:
         outcome = _intercepting(self._note, call)
         self._outcome = self._names.of_outcome(outcome)
+        if not torch.is_grad_enabled():  # Otherwise autograd keeps tensors too.
+            self._refuse_kept_tensors(outcome)
         return outcome
+
+    def _refuse_kept_tensors(self, outcome: Any) -> None:
+        """The trace would show such a side effect too, but takes seconds to make."""
+        results = [x for x in tree_flatten(outcome)[0] if isinstance(x, Tensor)]
+        returned = {id(x) for result in results for x in (result, result._base)}
+        kept = [name for x, name in self._names.made.items() if id(x) not in returned]
+        for entry in self.entries if kept else ():
+            if kept[0] in tree_flatten(entry.results)[0]:
+                self._refuse("it keeps a tensor that it made, as a growing cache does", entry.line)
 
     def _note(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call, line = self._names.of_call(operator, args, kwargs), _users_line()
@@ -208,16 +209,12 @@ class Log:
             raise NotReplayable("its trace returns something else than its Python")
 
 
-_READ_BACK = torch.ops.aten.item.default, torch.ops.aten.is_nonzero.default
-
-
 def _mismatch(traced: object, entry: _Entry | None) -> NotReplayable:
     real = entry.call[0] if entry else "nothing"
-    detail = (
-        f"calls `{real}` with other arguments or settings"
-        if real is traced
-        else (f"calls `{traced}` where its Python calls `{real}`")
-    )
+    if real is traced:
+        detail = f"calls `{real}` with other arguments or settings"
+    else:
+        detail = f"calls `{traced}` where its Python calls `{real}`"
     return NotReplayable(f"its trace {detail}", entry.line if entry else "")
 
 

@@ -27,7 +27,7 @@ from .operators import Log
 if TYPE_CHECKING:
     from .trace import Call, Trace
 
-_MIN_OPERATORS = 8  # A replay costs the host about as much as these do.
+_MIN_OPERATORS = 12  # A replay costs the host about as much as these do.
 _MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's.
 # A signature is traced at once if it is that of three of the last few calls. Otherwise, and once a
 # few traces have gone to waste, its calls must first have taken about as long as a trace does.
@@ -119,6 +119,7 @@ class Region:
 
     def __init__(self, module: nn.Module) -> None:
         self.is_block = False
+        self.is_dormant = False  # Even the decision would cost more than a replay could gain.
         self._is_small: bool | None = None
         self._counts = _counts_of(type(module))
         self._shared = _shared.setdefault(type(module), _Shared())
@@ -221,7 +222,9 @@ class Region:
             if error.reason != history.reason:
                 hint(self._counts, error.reason)
             self._postpone(history, error.reason, _CALLS_THAT_PAY)
-            if error.reason != _TOO_SMALL:
+            if error.reason == _TOO_SMALL:
+                self.is_dormant = not self._version_count
+            else:
                 self._descend(module)
         return outcome
 
@@ -281,5 +284,6 @@ def call_of(module: nn.Module, is_flagged: bool) -> Callable[..., Any] | None:
     """What to call in place of the module's `_call_impl`, if the module is a region."""
     regions = thread.regions
     if is_flagged if regions is None else id(module) in regions:
-        return functools.partial(region_of(module, is_block=regions is not None), module)
+        region = region_of(module, is_block=regions is not None)
+        return None if region.is_dormant else functools.partial(region, module)
     return None

@@ -5,12 +5,14 @@ Its guards and its bytecode are called directly, so that the caller decides when
 
 import builtins
 import inspect
+import itertools
 import random
 import traceback
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list, remove_from_ca
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 
 from .._backend import ExactBackend, fused_graph
@@ -95,14 +98,14 @@ class _Methods:
 
     def __init__(self, module: nn.Module) -> None:
         classes = {base for x in module.modules() for base in type(x).__mro__}
-        self._members = [vars(x) for x in classes - {nn.Module, object}]
+        self._members = [vars(x).values() for x in classes - {nn.Module, object}]  # Live views.
         self._functions, self._ids = self._functions_now(), self._ids_now()
 
     def _ids_now(self) -> list[int]:
-        return [id(x) for members in self._members for x in members.values()]
+        return [*map(id, itertools.chain.from_iterable(self._members))]
 
     def _functions_now(self) -> list[Any]:
-        found = (x for members in self._members for x in members.values())
+        found = itertools.chain.from_iterable(self._members)
         return [x for x in found if callable(x) or isinstance(x, property | classmethod)]
 
     def hold(self) -> bool:
@@ -147,13 +150,24 @@ class Trace:
         return types.FunctionType(self._code, self._names | {name: graph})
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The real call has given the user's warnings, and a trace that fails is no error."""
+    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        fake_tensor.log.disabled = was_disabled
+
+
 def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
     config = torch._dynamo.config
     settings = {name: x for name, x in _SETTINGS.items() if hasattr(config, name)}
     state = random.getstate()  # The bytecode draws the numbers that a graph takes from `random`.
     try:
-        with config.patch(settings), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The real call has given those that are the user's.
+        with config.patch(settings), _quietly():
             torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
     except _Stop:
         pass

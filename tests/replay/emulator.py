@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from add2._regions import region
 from add2._replay import buffers, recording
 from add2._replay.buffers import address, borrowed
 
@@ -137,9 +138,10 @@ _REPLACEMENTS = {
 
 @contextmanager
 def replaying_on(device):
-    """Every call counts as waiting for the host. On the CPU, graphs are emulated."""
+    """Even a small call counts as waiting for the host. On the CPU, graphs are emulated."""
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(recording, "Stopwatch", Stopwatch))
+        patches.enter_context(mock.patch.object(region, "_MIN_OPERATORS", 8))
         # Idle threads that other tests have left must not change how these are captured.
         patches.enter_context(mock.patch.object(recording, "is_only_thread", lambda: True))
         if device == "cpu":

@@ -171,6 +171,31 @@ def test_an_attribute_that_changes_at_each_step_stops_the_tracing(traces):
     assert len(traces) == 3
 
 
+def test_a_growing_cache_is_found_without_a_trace(traces):
+    def ending(self, x):
+        self.keys = torch.cat([getattr(self, "keys", x), x])
+        return x + self.keys[0]
+
+    def program(loop):
+        with torch.no_grad():
+            loop.see([loop.model(loop.batch()) for _ in range(STEPS_TO_REPLAY + 1)])
+        return replays()
+
+    assert assert_as_eager(program, "cpu", with_ending(ending)) == (0, 0) and not traces
+    share, (miss, *_) = counters.summary()
+    assert (share, miss.calls, miss.name) == (0, 9, "Ended") and "growing cache" in miss.reason
+    assert miss.line == f"{__file__}:{ending.__code__.co_firstlineno + 1}"
+
+
+def test_a_module_with_few_operators_is_left_alone(traces):
+    assert_as_eager(lambda x: x.steps(), "cpu", partial(nn.Linear, WIDTH, WIDTH))
+    assert [(x.calls, "few operators" in x.reason) for x in counters.summary()[1]] == [
+        (2, False),
+        (1, True),
+    ]
+    assert not traces
+
+
 def test_a_region_that_waits_for_the_gpu_is_not_traced(traces, monkeypatch):
     monkeypatch.setattr(emulator.Stopwatch, "gpu_over_host", lambda _: 5)
     assert assert_as_eager(train, "cpu", with_ending(lambda _, x: x)) == (0, 0) and not traces
