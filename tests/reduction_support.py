@@ -62,7 +62,7 @@ def assert_as_eager(function, inputs):
     expected = outcome(function, inputs)
     calls = warm_up(lambda: outcome(add2.fuse(function), inputs))
     with torch.autograd.set_multithreading_enabled(False):  # The log is this thread's.
-        log = add2._C.fuse_log(lambda: calls.append(outcome(add2.fuse(function), inputs)), int)
+        log = add2._C.fuse_log(lambda: calls.append(outcome(add2.fuse(function), inputs)))
     described = [(x.shape, x.stride(), x.storage_offset()) for x in inputs]
     for actual in calls:
         for i, (got, wanted) in enumerate(zip(actual, expected, strict=True)):

@@ -98,7 +98,7 @@ def test_a_model_with_breaks_autocast_and_changing_shapes(mode, trains, device, 
 def test_the_graph_runs_under_fuse(device):
     compiled, x = torch.compile(lambda x: x * x + x, backend="add2"), torch.ones(3, device=device)
     compiled(x)
-    (kernel,) = add2._C.fuse_log(lambda: compiled(x), int).kernels
+    (kernel,) = add2._C.fuse_log(lambda: compiled(x)).kernels
     assert kernel.operators == ["mul", "add"]
 
 

@@ -139,7 +139,7 @@ def logged(work):
     """The result of `work()`, and the log of what add2 did in it."""
     results = []
     with torch.autograd.set_multithreading_enabled(False):  # The log is this thread's.
-        log = add2._C.fuse_log(lambda: results.append(work()), int)
+        log = add2._C.fuse_log(lambda: results.append(work()))
     return results[0], log
 
 

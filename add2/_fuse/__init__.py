@@ -3,13 +3,20 @@
 Importing this package puts the recorder in torch's dispatcher, where it stays, idle between calls.
 """
 
+import os
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from .._extension import C
 from . import higher_order, watched
 from .purity import Purity
+
+# A report names the innermost line that lies outside these folders.
+_LIBRARIES = [f"{folder}{os.sep}" for folder in (torch.__path__[0], Path(__file__).parents[1])]
 
 
 def _is_pure(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
@@ -19,7 +26,7 @@ def _is_pure(function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
 def _install() -> bool:
     try:
         builtins = list(watched.builtins())
-        C.fuse_install(_is_pure)
+        C.fuse_install(_is_pure, _LIBRARIES)
     except AttributeError as error:
         reason = f"it cannot follow this release of torch: {error}"
     except RuntimeError as error:

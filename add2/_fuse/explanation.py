@@ -1,11 +1,9 @@
 """`f.explain`: what a call came to, as text."""
 
 import copy
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from .._extension import C
 
-_LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
 _KERNELS_SHOWN, _OPERATORS_SHOWN = 12, 8
 _REASONS = {
     C.Reason.NOT_POINTWISE: "it is not pointwise",
@@ -44,28 +41,20 @@ class _Copying(TorchFunctionMode):
 
 def explain(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     memo: dict[int, Any] = {}
-    places: dict[str, int] = {}
 
     def copied(argument: Any) -> Any:
         with suppress(TypeError):  # An open file or a lock is passed as it is.
             return copy.deepcopy(argument, memo)
         return argument
 
-    def users_line() -> int:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-            frame = frame.f_back
-        place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        return places.setdefault(place, len(places))
-
     with _Copying() as copying:
         args, kwargs = tuple(map(copied, args)), {name: copied(x) for name, x in kwargs.items()}
     with torch.random.fork_rng(copying.gpus):
-        log = C.fuse_log(lambda: call(*args, **kwargs), users_line)
-    return "\n".join(_lines(log, list(places)))
+        log = C.fuse_log(lambda: call(*args, **kwargs))
+    return "\n".join(_lines(log))
 
 
-def _lines(log: "C.Log", places: list[str]) -> Iterator[str]:
+def _lines(log: "C.Log") -> Iterator[str]:
     launches: dict[str, list[C.Kernel]] = defaultdict(list)
     left: dict[Any, Counter[str]] = defaultdict(Counter)
     for call in log.left:
@@ -83,7 +72,7 @@ def _lines(log: "C.Log", places: list[str]) -> Iterator[str]:
         yield (
             f"kernel {number}: {_listed(Counter(first.operators))} "
             f"({first.inputs} in, {first.outputs} out{times}, saves {_saving(alike):,} bytes) "
-            f"at {places[first.line]}"
+            f"at {first.line}"
         )
     if rest := ranked[_KERNELS_SHOWN:]:
         yield f"and {len(rest)} more, which save {sum(map(_saving, rest)):,} bytes"

@@ -1,6 +1,7 @@
 """The built-in functions of torch's that the recorder must hear of. See kernel/capture/builtins.h.
 
-Functions that read or write a tensor need no entry: the tensor or its storage reports those.
+Functions that read or write a tensor need no entry: the tensor or its storage reports those. But an
+optimizer's pending lists have no guards, so the two that read without an operator are here.
 """
 
 import operator
@@ -11,8 +12,8 @@ import torch
 from .._extension import C
 
 _EVERYWHERE = {
-    C.Effect.TAKES_ADDRESS: "TensorBase.data_ptr",
-    C.Effect.ORDERS_WORK: "set_flush_denormal",
+    C.Effect.TAKES_ADDRESS: "TensorBase.data_ptr TensorBase.tolist",
+    C.Effect.ORDERS_WORK: "set_flush_denormal StorageBase._write_file",
     C.Effect.RUNS_BACKWARD: "_ImperativeEngine.run_backward",
 }
 _WITH_CUDA = {

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 
+#include "../verify/own_data.h"
 #include "../verify/probes.h"
 
 namespace add2::fuse {
@@ -18,6 +19,14 @@ using RegimeVerdicts = std::map<Lowering::Regime, RegimeVerdict>;
 std::map<const c10::FunctionSchema*, RegimeVerdicts>& verdicts_by_operator() {
   static auto& only = *new std::map<const c10::FunctionSchema*, RegimeVerdicts>;
   return only;
+}
+
+// Such as a permuted bias that a whole batch shares.
+bool is_small_with_strided_rows(const Tensor& x, const Step& step) {
+  constexpr int64_t kFewestElements = 1 << 14;
+  return x.dim() > 1 && x.stride(-1) > 1 && x.size(-1) > 1 && (x.is_cuda() || cpu_plays_gpu) &&
+         std::holds_alternative<Pointwise>(step.formula) && step.result.strides.back() == 1 &&
+         step.result.numel() >= std::max(4 * x.numel(), kFewestElements);
 }
 
 }  // namespace
@@ -40,10 +49,18 @@ bool Lowering::record() {
     if (is_lowered && !primitive_ && current_site) current_site->note_gain();
     return is_lowered;
   }
+  // The copies are inlined, and so cost nothing, unless a kernel that goes row by row needs them.
+  std::array<Tensor, 3> copies;
+  for (size_t i = 0; i < std::min(operands.size(), copies.size()); ++i) {
+    const Tensor*& x = operands[i].second;
+    if (is_small_with_strided_rows(*x, *step))
+      x = &(copies[i] = recorded([&] { return x->contiguous(); }));
+  }
   const bool is_primitive = kind == Invocation::Kind::Primitive;
   const auto invocation =
       invocation_of(overload.op, kind, is_primitive ? Arguments() : arguments, overload.target);
   invocation->gains_alone = gains_alone;
+  totals.operators += is_primitive && mode == Mode::None;
   step->caller = call, step->invocation = invocation;
   return finish({Tape::get().record(std::move(step), operands, target, /*holds_writes=*/raises())});
 }
@@ -127,6 +144,7 @@ bool Lowering::verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> 
   RegimeVerdicts& verdicts = verdicts_by_operator()[&overload.op.schema()];
   if (verdicts.size() >= kMostRegimes && !verdicts.count(regime)) return false;
   auto& [verdict, postponed_at] = verdicts[regime];
+  if (verdict.agrees() && !is_alone && is_verifying(first.device())) check_own_arguments(torchs);
   if (verdict.state() != Verdict::State::Unchecked) return verdict.agrees();
 
   if (current_site) current_site->note_gain();  // The site has not had its chance yet.
@@ -138,6 +156,27 @@ bool Lowering::verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> 
   const bool agrees = verdict.settle(first.device(), check, is_expected);
   if (!is_capturing(first.device())) postponed_at = kernels.changes();
   return agrees;
+}
+
+// torch could not run the steps of this call one by one, so the call is checked as a whole.
+void Lowering::check_own_arguments(Reference torchs) const {
+  const BelowEverything below;
+  const Watching paused(false);
+  torch::jit::Stack own = arguments.vec();
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (!has(i)) continue;
+    Tape::get().flush_for({&tensor(i)}, {});
+    const Tensor alias = Layout::of(tensor(i)).on(tensor(i).storage());
+    own[i] = overload.writes >> i & 1 ? (InMode(Mode::Comparing), alias.clone()) : alias;
+  }
+  try {
+    const std::string line = users_line();
+    const InMode comparing(Mode::Comparing);
+    TORCH_CHECK(complaint_about(std::move(own), torchs).empty(), "add2's kernels for ",
+                name_of(overload.op), " gave other bits than torch, for ", describe(tensor(0)),
+                ", ", line.empty() ? "in a backward pass" : "at " + line);
+  } catch (Postponed) {  // A later call will find its kernels compiled.
+  }
 }
 
 std::string Lowering::complaint_about(torch::jit::Stack probe, Reference torchs) const {
@@ -260,6 +299,7 @@ c10::SmallVector<Value, 3> Lowering::reduce(GridKernel given, c10::ArrayRef<Valu
 }
 
 bool Lowering::finish(std::initializer_list<Value> values) {
+  totals.operators += primitive_ && mode == Mode::None;
   for (const Value& value : values)
     results.push_back(value.node ? Tape::get().make_lazy(value.node) : Tensor());
   return true;

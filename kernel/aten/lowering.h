@@ -121,6 +121,7 @@ class Lowering {
                       c10::SmallVector<Operand, 2> operands, int output);
   bool verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> probe, Reference torchs,
                   bool is_expected);
+  void check_own_arguments(Reference torchs) const;
   std::string complaint_about(torch::jit::Stack probe, Reference torchs) const;
 
   std::shared_ptr<const Invocation> primitive_;

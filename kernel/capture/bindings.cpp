@@ -1,6 +1,4 @@
 // add2.fuse's entries, for add2/_fuse/.
-#include <pybind11/functional.h>
-
 #include "../registry.h"
 #include "batches.h"
 #include "builtins.h"
@@ -55,8 +53,8 @@ void bind_log(py::module_& module) {
       .def_readonly("schedules", &Log::schedules)
       .def_readonly("bytes", &Log::bytes)
       .def_readonly("eager_bytes", &Log::eager_bytes);
-  module.def("fuse_log", [](py::function work, std::function<int()> line) {
-    Log written{std::move(line)};
+  module.def("fuse_log", [](py::function work) {
+    Log written;
     const auto logging = scoped(log, &written);
     work();
     return written;
@@ -69,19 +67,20 @@ const OnImport bindings(+[](py::module_& module) {
   python::def<call<Call::Kind::Step>, 3>(module, "fuse_step");
   python::def<call<Call::Kind::Rows>, 3>(module, "fuse_rows");
   python::def<is_recording, 0>(module, "fuse_is_recording");
-  module.def("fuse_install", [](py::object is_pure) {
+  module.def("fuse_install", [](py::object is_pure, std::vector<std::string> folders) {
+    library_folders = std::move(folders);
     install_recorder();
     Call::is_pure = is_pure.release();
   });
-  py::enum_<Builtins::Effect>(module, "Effect", py::module_local())
-      .value("TAKES_ADDRESS", Builtins::Effect::TakesAddress)
-      .value("EXPORTS", Builtins::Effect::Exports)
-      .value("ORDERS_WORK", Builtins::Effect::OrdersWork)
-      .value("SETS_STREAM", Builtins::Effect::SetsStream)
-      .value("USES_GRAPH", Builtins::Effect::UsesGraph)
-      .value("RUNS_BACKWARD", Builtins::Effect::RunsBackward);
-  module.def("fuse_watch", Builtins::watch);
-  module.def("fuse_note_export", Builtins::note_export);
+  py::enum_<Effect>(module, "Effect", py::module_local())
+      .value("TAKES_ADDRESS", Effect::TakesAddress)
+      .value("EXPORTS", Effect::Exports)
+      .value("ORDERS_WORK", Effect::OrdersWork)
+      .value("SETS_STREAM", Effect::SetsStream)
+      .value("USES_GRAPH", Effect::UsesGraph)
+      .value("RUNS_BACKWARD", Effect::RunsBackward);
+  module.def("fuse_watch", watch_builtin);
+  module.def("fuse_note_export", note_export);
   local<Batches>(module, "Batches")
       .def(py::init([](const py::list& lists, size_t length, py::handle call, bool by_shape) {
         return torch::wrap_pybind_function(
@@ -98,6 +97,12 @@ const OnImport bindings(+[](py::module_& module) {
   module.def("fuse_compilations", [] { return Locked(), KernelCache::get().changes(); });
   module.def("fuse_plans_made", [] { return Locked(), Tape::get().executor.plans_made; });
   bind_log(module);
+  module.def("fuse_left_calls", left_calls);
+  module.def("fuse_totals", [](bool resets) {
+    const Totals now = (Locked(), resets ? std::exchange(totals, {}) : totals);
+    return py::make_tuple(now.operators, now.kernels, now.eager_bytes, now.bytes, now.sampled_calls,
+                          now.host_bound_calls);
+  });
 
   // For the tests. Every kernel is then compiled and checked anew.
   module.def("fuse_rig", [](bool plays_gpu) {

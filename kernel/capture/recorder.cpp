@@ -13,7 +13,6 @@ namespace {
 
 enum class Role {
   Other,
-  Foreign,      // It is another library's.
   Composite,    // It calls other operators, and touches no element itself.
   Blind,        // It looks at no element of its arguments.
   Convolution,  // It adds its bias with an operator, which is worth hearing of.
@@ -21,7 +20,10 @@ enum class Role {
 };
 
 struct Operator : Overload {
+  using Overload::Overload;
+
   Role role = Role::Other;
+  mutable LeftCalls left;
   // A kernel under this key works the keys out anew, and would drop ours.
   c10::DispatchKeySet skipped = {};
 };
@@ -39,7 +41,8 @@ Role role_of(const Overload& overload) {
       (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
        !op.hasKernelForDispatchKey(Key::CPU) && !op.hasKernelForDispatchKey(Key::CUDA)))
     return Role::Composite;
-  if (!overload.writes && (is_like || name.rfind("new_", 0) == 0)) return Role::Blind;
+  if (!overload.writes && (is_like || name.rfind("new_", 0) == 0 || name.rfind("empty", 0) == 0))
+    return Role::Blind;
   if (!overload.writes && (name == "convolution" || name == "_convolution"))
     return Role::Convolution;
   return overload.lower ? Role::Step : Role::Other;
@@ -96,9 +99,11 @@ void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   }
 }
 
-void flush_for(const c10::OperatorHandle& op, const Operator* known,
-               const torch::jit::Stack& stack) {
+// Before an operator that torch runs. One that `is_skipped` has gained nothing at its site so far.
+void flush_for(const c10::OperatorHandle& op, const Operator* known, const torch::jit::Stack& stack,
+               bool is_skipped = false) {
   Tape::check_may_run();
+  if (known && !is_skipped) known->left.count(arguments_of(op, stack));
   // Another library's operator may write whatever it is given.
   flush_for_arguments(arguments_of(op, stack), known ? known->writes : ~uint64_t{0});
   if (!log || !Call::here()) return;
@@ -175,7 +180,8 @@ void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   }
   if (known->role == Role::Composite) return op.redispatchBoxed(keys, stack);
   // A blind operator's result may be one more input that a pending step keeps alive.
-  known->role == Role::Blind ? flush_for_arguments({}, 0) : flush_for(op, known, *stack);
+  known->role == Role::Blind ? flush_for_arguments({}, 0)
+                             : flush_for(op, known, *stack, known->role == Role::Step && !is_tried);
   if (known->role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
     return op.redispatchBoxed(keys, stack);
   const Watching paused(false);
@@ -201,6 +207,7 @@ class Registrations {
       if (op) add(*op, c10::toString(name));
     }
     register_views(watched_, recorded_);
+    install_access_hooks();
 #ifndef _WIN32
     // A child would stay inside the call for ever, as a DataLoader's workers do.
     pthread_atfork(nullptr, nullptr, [] {
@@ -212,8 +219,7 @@ class Registrations {
 
  private:
   void add(const c10::OperatorHandle& op, const std::string& name) {
-    Operator& known =
-        *(known_operators[&op.schema()] = std::make_unique<Operator>(Operator{Overload(op)}));
+    Operator& known = *(known_operators[&op.schema()] = std::make_unique<Operator>(op));
     known.role = role_of(known);
     if (known.role == Role::Step) {
       recorded_.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<record>());
@@ -229,13 +235,27 @@ class Registrations {
   torch::Library everything_{torch::Library::IMPL, "_", kRecorderKey, __FILE__, __LINE__};
   torch::Library watched_{torch::Library::IMPL, "aten", kRecorderKey, __FILE__, __LINE__};
   torch::Library recorded_{torch::Library::IMPL, "aten", kLowKey, __FILE__, __LINE__};
-  AccessHooks hooks_;
 };
 
 }  // namespace
 
 void install_recorder() {
   static const Registrations* const only [[maybe_unused]] = new Registrations;
+}
+
+py::list left_calls(bool resets) {
+  py::list all;
+  for (const auto& [schema, known] : known_operators) {
+    LeftCalls& left = known->left;
+    if (!left.samples) continue;
+    const auto reason =
+        known->role == Role::Step ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise;
+    all.append(py::make_tuple(name_of(known->op), reason, left.calls.load(),
+                              left.sampled_bytes / left.samples, left.line));
+    if (resets)
+      left.calls = left.samples = left.sampled_bytes = left.most_bytes = 0, left.line = "";
+  }
+  return all;
 }
 
 bool run_alone(const Overload& overload, torch::jit::Stack& stack) {

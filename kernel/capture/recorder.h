@@ -6,12 +6,18 @@
 // the graph is eager's.
 #pragma once
 
+#include <torch/csrc/utils/pybind.h>
+
 #include "../aten/table.h"
 
 namespace add2::fuse {
 
 // Registers its kernels, for good. They are idle outside fused calls.
 void install_recorder();
+
+// For each overload that torch has run inside fused calls: its name, the reason, the number of
+// calls, the mean size of a call's arguments in bytes, and a line of the user's.
+pybind11::list left_calls(bool resets);
 
 // For enable(): runs a call as if it were a fused function of its own. It replaces the call's
 // arguments with its results, unless it declines.

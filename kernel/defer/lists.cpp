@@ -4,6 +4,7 @@
 #include "../exec/kernel_cache.h"
 #include "../operators/list_call.h"
 #include "../python/arguments.h"
+#include "../verify/own_data.h"
 
 namespace add2::fuse {
 namespace {
@@ -71,7 +72,7 @@ class Lists::Table {
     node->step.reset(new Step{std::move(call.formula), row(), stream_, call.invocation});
     for (size_t i = 0; i < columns.size(); ++i)
       node->step->operands.push_back({{columns_[columns[i]].value, row()}, call.lists[i].first});
-    if (log) log->eager_bytes += node->step->eager_bytes(), node->step->line = log->line();
+    note_recorded(*node->step);
     std::vector<Tensor> results;
     const int target = call.invocation->target >= 0 ? columns[0] : add_results(results);
     columns_[target].value = node;
@@ -98,7 +99,9 @@ class Lists::Table {
     const bool is_ready = is_ready_for_batches(program, group, stream_.device());
     if (log)
       log->add(program, group, *calls_[0].node->step), log->kernels.back().has_run = is_ready;
-    is_ready ? launch(program, group) : run_unfused(std::nullopt);
+    if (!is_ready) return run_unfused(std::nullopt);
+    totals.count_kernel(group.bytes());
+    is_verifying(stream_.device()) ? launch_and_compare(program, group) : launch(program, group);
   }
 
  private:
@@ -193,6 +196,23 @@ class Lists::Table {
     }
   }
 
+  void launch_and_compare(Program& program, const FusionGroup& group) {
+    const auto stored = [&] {
+      std::vector<Tensor> all;
+      for (const Column& column : columns_) {
+        for (const Cell& cell : column.cells) {
+          if (column.is_stored && cell.tensor.defined()) all.push_back(cell.tensor);
+        }
+      }
+      return all;
+    };
+    Nodes steps;
+    for (const Call& call : calls_) steps.push_back(call.node);
+    compare_runs(
+        stored(), [&] { return launch(program, group), stored(); },
+        [&] { return run_unfused(std::nullopt), stored(); }, steps);
+  }
+
   void run_unfused(std::optional<Log::Left::Reason> reason) {
     for (const Call& call : calls_) {
       const Step& step = *call.node->step;
@@ -202,6 +222,7 @@ class Lists::Table {
         for (const Cell& cell : columns_[call.columns[i]].cells) list.push_back(cell.tensor);
         stack[step.operands[i].argument] = list;
       }
+      totals.count_kernel(step.eager_bytes());
       if (log && reason) log->left.push_back({name_of(step.invocation->op), *reason});
       step.invocation->target >= 0 ? write_unfused(*step.invocation, stack, columns_[call.target])
                                    : make_unfused(*step.invocation, stack, columns_[call.target]);

@@ -26,10 +26,7 @@ class Watching {
 };
 
 // Under a dispatch mode, a transform or a tracer, a function simply runs.
-inline bool is_observed_by_others() {
-  const Watching paused(false);
-  return is_observed();
-}
+bool is_observed_by_others();
 
 // Which of autograd's nodes were made in fused calls. A mistake here only changes what is fused.
 class FusedNodes {
@@ -40,38 +37,19 @@ class FusedNodes {
   };
 
   // These need a Locked.
-  static void add(Span span, uint64_t end) {
-    if (spans().size() > (1 << 16)) spans().clear();
-    if (span.first != end) spans()[end] = span, exist = true;
-  }
+  static void add(Span span, uint64_t end);
 
   // Null unless the node was made in a fused call.
-  static const Span* span_of(const torch::autograd::Node& node) {
-    const auto span = spans().upper_bound(node.sequence_nr());
-    return span != spans().end() && span->second.first <= node.sequence_nr() ? &span->second
-                                                                             : nullptr;
-  }
+  static const Span* span_of(const torch::autograd::Node& node);
 
   static inline std::atomic<bool> exist{false};
 
  private:
-  static std::map<uint64_t, Span>& spans() {
-    static auto& by_end = *new std::map<uint64_t, Span>;
-    return by_end;
-  }
+  static std::map<uint64_t, Span>& spans();
 };
 
 // Waits for the kernels that a call has requested, all at once.
-inline void await_kernels(bool is_patient) {
-  KernelCache& kernels = KernelCache::get();
-  if (const Locked locked; !kernels.has_new_jobs()) return;
-  const py::gil_scoped_acquire with_python;
-  const py::list futures = (Locked(), kernels.awaited(is_patient));
-  if (futures.empty()) return;
-  py::module_::import("concurrent.futures").attr("wait")(futures);
-  const Locked locked;
-  kernels.poll(/*has_waited=*/true);
-}
+void await_kernels(bool is_patient);
 
 // Runs `body`, which returns a new reference, and then `finish`. That runs after an error too:
 // eager would have made the writes before it.
@@ -111,64 +89,26 @@ class Call {
   // Tells from (function, args, kwargs) that a call can run nothing but torch's operators.
   static inline py::handle is_pure;
 
-  static py::object make(Kind kind, PyObject* function, PyObject* args, PyObject* keywords) {
-    const auto body = [&] { return PyObject_Call(function, args, keywords); };
-    const bool is_nested = is_watching() && here();
-    if ((is_nested && kind < Kind::Step) || is_observed_by_others()) {
-      auto result = py::reinterpret_steal<py::object>(body());
-      return result ? result : throw py::error_already_set();
-    }
-    Call call(kind);
-    call.path = Path(PyMethod_Check(function) ? PyMethod_GET_SELF(function) : function);
-    // A mode or a hook would run Python between two operators.
-    if (python::in_torch_function_mode() || at::SavedTensorDefaultHooks::get_hooks()) {
-      call.runs_only_operators_ = false;
-    } else if (kind == Kind::Function) {
-      call.runs_only_operators_.reset();
-      call.made_with_ = {function, args, keywords};
-    }
-    return watched(call.is_patient(), body, [&](bool has_failed) { call.finish(has_failed); });
-  }
+  static py::object make(Kind kind, PyObject* function, PyObject* args, PyObject* keywords);
 
   // Runs a function as if it were called from outside any fused call, as an optimizer's closure is.
-  static py::object leave(const py::function& function) {
-    if (!Tape::is_idle()) Locked(), Tape::get().materialize_all();
-    const auto outside = scoped<Call*>(current, nullptr);
-    const Watching paused(false);
-    return function();
-  }
+  static py::object leave(const py::function& function);
 
-  explicit Call(Kind kind) : kind(kind) {
-    if (kind != Kind::Rows || Tape::is_idle()) return;
-    const Locked locked;
-    Tape::get().flush_for({}, {});  // A wrong row must not drop the writes from before the call.
-  }
+  explicit Call(Kind kind);
   Call(const Call&) = delete;
   ~Call() { current = outer_; }
 
   // The call whose own code is running: not a backward pass that it has started.
-  static Call* here() {
-    return current && current->node_ == torch::autograd::get_current_node().get() ? current
-                                                                                  : nullptr;
-  }
+  static Call* here();
 
   // If so, the recorder hears of every read, and any write may wait. Most calls never ask.
-  bool runs_only_operators() {
-    if (!runs_only_operators_) {
-      const py::gil_scoped_acquire with_python;
-      runs_only_operators_ = std::apply(is_pure, made_with_).cast<bool>();
-    }
-    return *runs_only_operators_;
-  }
+  bool runs_only_operators();
 
   bool may_defer_lists() { return kind == Kind::Step || runs_only_operators(); }
 
   // Notes the autograd nodes that this call has made, and returns whether there are any. Needs a
   // Locked.
-  bool note_nodes() const {
-    FusedNodes::add({first_node_, is_patient()}, at::sequence_number::peek());
-    return first_node_ != at::sequence_number::peek();
-  }
+  bool note_nodes() const;
 
   const Kind kind;
   Path path;
@@ -177,10 +117,7 @@ class Call {
  private:
   bool is_patient() const { return kind == Kind::Function || kind == Kind::Rows; }
 
-  void finish(bool has_failed) {
-    if (has_failed && is_refused) Tape::get().drop_writes(this);
-    Tape::get().finish(this, note_nodes());
-  }
+  void finish(bool has_failed);
 
   std::optional<bool> runs_only_operators_ = kind == Kind::Rows;
   std::array<py::handle, 3> made_with_;
@@ -208,55 +145,19 @@ class BackwardPass {
   }
 
   // This thread's share of the pass that it is running; null if it runs none.
-  static BackwardPass* here() {
-    constexpr size_t kMostKept = 16;  // A reentrant checkpoint nests passes.
-    static thread_local ska::flat_hash_map<int, BackwardPass> by_task;
-    const int task = torch::autograd::get_current_graph_task_id();
-    if (task < 0) return nullptr;
-    if (by_task.size() >= kMostKept && !by_task.count(task)) by_task.clear();
-    return &by_task[task];
-  }
+  static BackwardPass* here();
 
   // Whether the node that this thread is running is to be recorded. Needs a Locked.
-  static bool is_in_fused_node() {
-    const auto node = torch::autograd::get_current_node();
-    BackwardPass* const pass = node && FusedNodes::span_of(*node) ? here() : nullptr;
-    return pass && pass->has_one_stream();
-  }
+  static bool is_in_fused_node();
 
   Path path;
 
  private:
   // Nothing if the pass has no node of a fused call. Such a node is mostly near the roots.
-  static std::optional<bool> patience_of_first_fused(std::vector<Node*> found, uint64_t lowest) {
-    const Locked locked;
-    if (Call::current) Call::current->note_nodes();
-    ska::flat_hash_set<const Node*> seen;
-    for (size_t i = 0; i < found.size(); ++i) {
-      if (const auto* const span = FusedNodes::span_of(*found[i])) return span->is_patient;
-      for (const torch::autograd::Edge& edge : found[i]->next_edges()) {
-        Node* const next = edge.function.get();
-        if (next && next->topological_nr() >= lowest && seen.insert(next).second)
-          found.push_back(next);
-      }
-    }
-    return std::nullopt;
-  }
+  static std::optional<bool> patience_of_first_fused(std::vector<Node*> found, uint64_t lowest);
 
   // The engine orders two streams as a node returns, when its work may not have been launched.
-  bool has_one_stream() {
-    if (has_one_stream_) return *has_one_stream_;
-    std::map<at::DeviceIndex, c10::Stream> streams;
-    for (Node* const node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
-      for (uint32_t i = 0; i < node->num_inputs(); ++i) {
-        const c10::Stream stream = node->input_metadata(i).stream();
-        if (stream.device().is_cuda() &&
-            streams.emplace(stream.device_index(), stream).first->second != stream)
-          return *(has_one_stream_ = false);
-      }
-    }
-    return *(has_one_stream_ = true);
-  }
+  bool has_one_stream();
 
   std::optional<bool> has_one_stream_;
 };

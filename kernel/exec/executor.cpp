@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include "../python/arguments.h"
+#include "../verify/own_data.h"
 #include "fallback.h"
 #include "kernel_check.h"
 
@@ -125,8 +126,11 @@ bool Executor::advance(const Nodes& roots) {
     if (!plan->is_ready || !launch(roots, graph, *plan)) fall_back(roots);
     return true;
   }
-  // A grid reduction falls back on its kernel for stored terms.
-  if (!plan->is_ready && first.pending_argument()) return compute_first(*first.pending_argument());
+  // A grid reduction falls back on its kernel for stored terms. That is also the one which a
+  // verification has compared with torch.
+  if ((!plan->is_ready || is_verifying(first.stream.device())) && first.pending_argument())
+    return compute_first(*first.pending_argument());
+  totals.count_kernel(plan->bytes);
   return launch_reduction(first, graph, plan->launches[0]), true;
 }
 
@@ -175,6 +179,7 @@ std::shared_ptr<const Executor::CachedPlan> Executor::plan_for(const Nodes& root
     const auto request = [&] { return request_for(group, first.grid() ? &first : nullptr); };
     plan->is_ready &=
         KernelCache::get().is_ready(launch.program(), launch.bind_plan(data_of), device, request);
+    plan->bytes += bytes_moved(group, first);
     if (log) log->add(launch.program(), group, first);
   }
   if (!plan->is_ready) return plan;
@@ -202,13 +207,51 @@ bool Executor::launch(const Nodes& roots, const Subgraph& graph, const CachedPla
     return node < roots.size() ? static_cast<char*>(results[node].get())
                                : memory_of(*graph.nodes[node]);
   };
-  const auto profiled = python::profile("fuse", {});
-  for (const Launch& launch : plan.launches)
-    launch.program().launch(launch.bind_plan(data_of), launch.bind_numbers(graph, data_of), device);
+  const auto launch_all = [&] {
+    const auto profiled = python::profile("fuse", {});
+    for (const Launch& launch : plan.launches) {
+      launch.program().launch(launch.bind_plan(data_of), launch.bind_numbers(graph, data_of),
+                              device);
+      totals.count_kernel(&launch == plan.launches.begin() ? plan.bytes : 0);
+    }
+  };
+  if (is_verifying(device))
+    return compare_with_torch(
+               roots, [&](size_t i) { return std::move(results[i]); }, launch_all),
+           true;
+  launch_all();
   for (size_t i = 0; i < roots.size(); ++i) {
     if (!roots[i]->step->target) storages.settle(roots[i], std::move(results[i]));
   }
   return true;
+}
+
+// The program goes on with torch's results. `result(i)` gives up the memory of our root i.
+void Executor::compare_with_torch(const Nodes& roots, c10::function_ref<at::DataPtr(size_t)> result,
+                                  c10::function_ref<void()> launch_all) {
+  std::vector<Tensor> written;
+  std::vector<Layout> layouts;
+  for (const NodePointer& root : roots) {
+    if (const auto& target = root->step->target)
+      written.push_back(target->layout.on(target->node->storage));
+    layouts.push_back(root->step->result);
+  }
+  const auto with_results = [&](const auto& storage_of) {
+    std::vector<Tensor> all = written;
+    for (size_t i = 0; i < roots.size(); ++i) {
+      if (!roots[i]->step || !roots[i]->step->target) all.push_back(layouts[i].on(storage_of(i)));
+    }
+    return all;
+  };
+  const auto ours = [&] {
+    launch_all();
+    return with_results([&](size_t i) { return storage_around(result(i), layouts[i].bytes()); });
+  };
+  const auto torchs = [&] {
+    run_unfused(storages, roots);
+    return with_results([&](size_t i) { return roots[i]->storage; });
+  };
+  compare_runs(written, ours, torchs, steps_behind(roots));
 }
 
 void Executor::launch_reduction(const Step& step, const Subgraph& graph, const Launch& launch) {

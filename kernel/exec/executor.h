@@ -29,6 +29,7 @@ class Executor {
     Schedule::Outcome outcome;
     int needed = -1;
     bool is_ready = true;
+    int64_t bytes = 0;  // That its kernels move.
     c10::SmallVector<Launch, 1> launches = {};
   };
 
@@ -38,6 +39,8 @@ class Executor {
   bool compute_apart_from_writes(const Nodes& roots);
   std::shared_ptr<const CachedPlan> plan_for(const Nodes& roots, Subgraph& graph);
   bool launch(const Nodes& roots, const Subgraph& graph, const CachedPlan& plan);
+  void compare_with_torch(const Nodes& roots, c10::function_ref<at::DataPtr(size_t)> result,
+                          c10::function_ref<void()> launch_all);
   void launch_reduction(const Step& step, const Subgraph& graph, const Launch& launch);
   void fall_back(const Nodes& roots, std::optional<Log::Left::Reason> reason = {});
 

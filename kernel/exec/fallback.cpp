@@ -3,6 +3,7 @@
 #include <ATen/Functions.h>
 
 #include "invoke.h"
+#include "stats.h"
 
 namespace add2::fuse {
 namespace {
@@ -24,6 +25,7 @@ class Fallback {
       const NodePointer node = std::move(entry.node);
       if (!entry.is_root && entry.uses == 0) continue;
       const Step& step = *node->step;
+      if (step.output == 0) totals.count_kernel(step.eager_bytes());
       entry.storage = run(step, /*is_last_time=*/entry.is_root);
       for_each_read(step, [](Entry& read) {
         if (--read.uses == 0) read.storage = {};

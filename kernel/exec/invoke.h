@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../ir/graph.h"
+#include "add2/torch/call.h"
 
 namespace add2::fuse {
 

@@ -4,22 +4,35 @@
 
 namespace add2::fuse {
 
+void note_recorded(Step& step) {
+  totals.count_recorded(step);
+  if (log) log->eager_bytes += step.eager_bytes();
+  if (log || settings.verifies[step.stream.device().is_cuda()]) step.line = users_line();
+}
+
+int64_t bytes_moved(const FusionGroup& group, const Step& first) {
+  int64_t bytes = group.bytes();
+  const GridKernel* const grid = first.grid();
+  if (!grid) return bytes;
+  for (size_t i = grid->terms; i < first.operands.size(); ++i)
+    bytes += first.operands[i].layout.bytes();
+  for (const auto& [node, layout] : grid->results) bytes += layout.bytes();
+  return bytes;
+}
+
 void Log::add(Program& program, const FusionGroup& group, const Step& first) {
   Kernel kernel{&program,
                 first.stream.device(),
                 {},
-                -1,
+                "",
                 int(group.inputs.size()),
                 int(group.outputs.size()),
-                group.bytes(),
+                bytes_moved(group, first),
                 0};
   std::vector<const Step*> steps = group.origins, seen;
   if (const GridKernel* const grid = first.grid()) {
     steps.push_back(&first);
     kernel.inputs += first.operands.size() - grid->terms, kernel.outputs = grid->results.size();
-    for (size_t i = grid->terms; i < first.operands.size(); ++i)
-      kernel.bytes += first.operands[i].layout.bytes();
-    for (const auto& [node, layout] : grid->results) kernel.bytes += layout.bytes();
   }
   for (const Step* step : steps) {
     if (!step || std::count(seen.begin(), seen.end(), step)) continue;

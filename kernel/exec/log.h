@@ -3,6 +3,7 @@
 
 #include "../schedule/scheduler.h"
 #include "program.h"
+#include "stats.h"
 
 namespace add2::fuse {
 
@@ -11,7 +12,8 @@ struct Log {
     Program* program;
     at::Device device;
     std::vector<std::string> operators;
-    int line, inputs, outputs;
+    const char* line;
+    int inputs, outputs;
     int64_t bytes, eager_bytes;
     bool has_run = false;  // If not, it was not ready, and torch ran its steps.
   };
@@ -32,7 +34,6 @@ struct Log {
 
   void add(const Schedule& schedule, const Nodes& roots);
 
-  std::function<int()> line;  // Numbers the line of the user's code that is running.
   std::vector<Kernel> kernels;
   std::vector<Left> left;
   std::vector<std::pair<std::string, std::string>>
@@ -41,5 +42,11 @@ struct Log {
 };
 
 inline thread_local Log* log = nullptr;
+
+// Counts a new step, and gives it the user's line if anything may report that.
+void note_recorded(Step& step);
+
+// The memory traffic of a group's kernel. `first` is the step of one of its results.
+int64_t bytes_moved(const FusionGroup& group, const Step& first);
 
 }  // namespace add2::fuse

@@ -29,6 +29,13 @@ inline bool cpu_plays_gpu = false;
 
 using Arguments = c10::ArrayRef<c10::IValue>;  // Of an ATen operator.
 
+template <class Body>
+void for_each_tensor(const c10::IValue& argument, const Body& body) {
+  for (const c10::IValue& item : argument.isList() ? argument.toListRef() : Arguments(argument)) {
+    if (item.isTensor() && item.toTensor().defined()) body(item.toTensor());
+  }
+}
+
 struct Node;
 struct LazyStorage;
 using NodePointer = std::shared_ptr<Node>;
@@ -179,7 +186,7 @@ struct Step {
   bool is_late = false;           // It has outlived its call, for a tensor that autograd saves.
   const char* failure = nullptr;  // Why it can no longer be computed.
   const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
-  int line = -1;                  // The user's line, for `explain`.
+  const char* line = "";          // The user's, where `explain` or a verification may need it.
 
   Site* site = current_site;
 

@@ -22,17 +22,9 @@ namespace add2::fuse {
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-inline c10::Allocator* allocator_of([[maybe_unused]] at::Device device) {
-#ifdef ADD2_WITH_CUDA
-  if (device.is_cuda()) return c10::cuda::CUDACachingAllocator::get();
-#endif
-  return c10::GetCPUAllocator();
-}
+c10::Allocator* allocator_of(at::Device device);
 
-inline c10::Storage storage_around(at::DataPtr data, size_t bytes) {
-  c10::Allocator* const allocator = allocator_of(data.device());
-  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator, /*resizable=*/true};
-}
+c10::Storage storage_around(at::DataPtr data, size_t bytes);
 
 // For memory from torch's own allocators, whose deleters take the address itself.
 inline at::DataPtr owner_of(const at::DataPtr& data) {
@@ -52,21 +44,14 @@ void prune(Map& map, size_t& next_size) {
 // those that several threads write. Each function needs a Locked.
 class Unguardable {
  public:
-  static void add(c10::StorageImpl& storage) {
-    static size_t next_size = 0;
-    prune(all(), next_size);
-    all().emplace(&storage, c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
-  }
+  static void add(c10::StorageImpl& storage);
 
   static bool contains(const c10::Storage& storage) {
     return all().count(storage.unsafeGetStorageImpl());
   }
 
  private:
-  static std::unordered_map<const c10::StorageImpl*, WeakStorage>& all() {
-    static auto& only = *new std::unordered_map<const c10::StorageImpl*, WeakStorage>;
-    return only;
-  }
+  static std::unordered_map<const c10::StorageImpl*, WeakStorage>& all();
 };
 
 // Called, with the lock held, before a guarded storage is written. It must release the guard.
@@ -169,19 +154,9 @@ class WriteGuard {
  public:
   // Not memory that is borrowed, exported, pinned, shared between processes or copy-on-write.
   // `Tensor.numpy()` marks a storage by making it not resizable.
-  static bool can_guard(const c10::Storage& storage) {
-    const at::DataPtr& data = storage.data_ptr();
-    return storage.resizable() && data.get() && data.get_context() == data.get() &&
-           data.get_deleter() == allocator_of(data.device())->raw_deleter() &&
-           !WriteHook::is_taken(*storage.unsafeGetStorageImpl()) && !Unguardable::contains(storage);
-  }
+  static bool can_guard(const c10::Storage& storage);
 
-  explicit WriteGuard(const c10::Storage& storage)
-      : guarded_(storage.getWeakStorageImpl()),
-        memory_(storage_around(owner_of(storage.data_ptr()), storage.nbytes())) {
-    storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().release_context();
-    hook_.install(*storage.unsafeGetStorageImpl());
-  }
+  explicit WriteGuard(const c10::Storage& storage);
   WriteGuard(const WriteGuard&) = delete;
   ~WriteGuard() { Locked(), release(); }
 
@@ -198,15 +173,7 @@ class WriteGuard {
     return storage._mutable_data_ptr_no_checks().get() == memory_.data();
   }
 
-  void release() {
-    if (std::exchange(is_released_, true)) return;
-    const c10::intrusive_ptr<c10::StorageImpl> storage = guarded_.lock();
-    hook_.remove(storage.get());
-    if (!storage || !still_backs(*storage)) return;
-    storage->_mutable_data_ptr_no_checks().release_context();
-    storage->set_data_ptr_noswap(owner_of(memory_.data_ptr()));
-    memory_.mutable_data_ptr().release_context();
-  }
+  void release();
 
  private:
   WeakStorage guarded_;  // Weak, since torch decides some things by a storage's count of users.

@@ -12,32 +12,12 @@
 
 namespace add2::fuse {
 
-inline c10::Stream current_stream(at::Device device) {
-#ifdef ADD2_WITH_CUDA
-  if (device.is_cuda()) return c10::cuda::getCurrentCUDAStream(device.index());
-#endif
-  return c10::Stream(c10::Stream::DEFAULT, device);
-}
+c10::Stream current_stream(at::Device device);
 
-inline bool is_being_captured([[maybe_unused]] c10::Stream stream) {
-#ifdef ADD2_WITH_CUDA
-  if (stream.device().is_cuda()) {
-    const c10::cuda::CUDAStreamGuard guard(stream);
-    return is_capturing(stream.device());
-  }
-#endif
-  return false;
-}
+bool is_being_captured(c10::Stream stream);
 
 // Keeps the allocator from reusing memory while that stream may still be reading it.
-inline void record_stream([[maybe_unused]] const c10::Storage& storage,
-                          [[maybe_unused]] c10::Stream stream) {
-#ifdef ADD2_WITH_CUDA
-  if (stream.device().is_cuda())
-    c10::cuda::CUDACachingAllocator::recordStream(storage.data_ptr(),
-                                                  c10::cuda::CUDAStream(stream));
-#endif
-}
+void record_stream(const c10::Storage& storage, c10::Stream stream);
 
 // Makes the stream of some steps current while they are launched. Another stream may have waited
 // for that one already, too early. So the host waits for the steps if the program has moved on to
@@ -46,14 +26,7 @@ class OnStream {
  public:
   static inline thread_local bool is_for_unknown_code = false;
 
-  explicit OnStream([[maybe_unused]] c10::Stream stream) {
-#ifdef ADD2_WITH_CUDA
-    if (!stream.device().is_cuda()) return;
-    const bool has_left = stream != current_stream(stream.device());
-    if ((has_left || is_for_unknown_code) && !is_capturing(stream.device())) awaited_ = stream;
-    if (has_left || c10::cuda::device_count() > 1) guard_.reset_stream(stream);
-#endif
-  }
+  explicit OnStream(c10::Stream stream);
 
 #ifdef ADD2_WITH_CUDA
   ~OnStream() {
@@ -80,30 +53,12 @@ class LateReads {
 
   // Another thread's stream may have become current long before. So where other threads set
   // streams, nothing is recomputed from memory that the program still holds.
-  static bool can_be_ordered() {
-    const auto is_other = [](const auto& entry) {
-      return entry.first != std::this_thread::get_id() && !entry.second.expired();
-    };
-    return std::none_of(setting_threads().begin(), setting_threads().end(), is_other);
-  }
+  static bool can_be_ordered();
 
   // Returns whether this is the first time that this thread has set a stream.
-  static bool note_setting_thread() {
-    static thread_local const auto while_alive = std::make_shared<char>();
-    return std::exchange(setting_threads()[std::this_thread::get_id()], while_alive).expired();
-  }
+  static bool note_setting_thread();
 
-  static void order_before_current_streams() {
-    for (auto& [stream, reads] : all()) {
-      const c10::Stream current = current_stream(stream.device());
-      if (current == stream || reads.waiting.count(current) || is_being_captured(current) ||
-          is_being_captured(stream))
-        continue;
-      if (reads.waiting.empty()) reads.done.record(stream);
-      reads.done.block(current);
-      reads.waiting.insert(current);
-    }
-  }
+  static void order_before_current_streams();
 
  private:
   struct Reads {
@@ -111,15 +66,9 @@ class LateReads {
     std::unordered_set<c10::Stream> waiting;
   };
 
-  static std::unordered_map<std::thread::id, std::weak_ptr<char>>& setting_threads() {
-    static auto& only = *new std::unordered_map<std::thread::id, std::weak_ptr<char>>;
-    return only;
-  }
+  static std::unordered_map<std::thread::id, std::weak_ptr<char>>& setting_threads();
 
-  static std::unordered_map<c10::Stream, Reads>& all() {
-    static auto& only = *new std::unordered_map<c10::Stream, Reads>;
-    return only;
-  }
+  static std::unordered_map<c10::Stream, Reads>& all();
 };
 
 }  // namespace add2::fuse

@@ -91,7 +91,7 @@ def test_a_residual_is_stored_once_and_keeps_eagers_strides(mode, device, any_si
     with mode():
         if not is_transposed(block, x, y, w) and device == "cpu":
             pytest.skip("this CPU's library adds in another order with the channels last")
-        kernels = add2._C.fuse_log(lambda: add2.fuse(block)(x, y, w), int).kernels
+        kernels = add2._C.fuse_log(lambda: add2.fuse(block)(x, y, w)).kernels
     assert (kernels[0].operators, kernels[0].outputs) == (["add", "clone"], 1)
     assert len(kernels) == 3
 

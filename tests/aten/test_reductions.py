@@ -132,7 +132,7 @@ def test_one_element_of_each_row_is_picked_without_the_rest(reduction):
 
     with taking("cuda"):
         assert {"where", "mul", "gather"} <= assert_as_eager(function, [x])
-        log = add2._C.fuse_log(lambda: add2.fuse(function)(x.detach()), int)
+        log = add2._C.fuse_log(lambda: add2.fuse(function)(x.detach()))
     assert 0 < log.bytes < 1000
 
 
@@ -265,7 +265,7 @@ def test_rows_that_only_take_a_statistic(shape):
     assert assert_as_eager(function, inputs) == {"mul", "_to_copy", "add"}
     assert (
         "kReductions = 0"
-        in add2._C.fuse_log(lambda: add2.fuse(function)(*inputs), int).kernels[0].source
+        in add2._C.fuse_log(lambda: add2.fuse(function)(*inputs)).kernels[0].source
     )
 
 

@@ -465,7 +465,7 @@ def test_explain_copies_its_arguments_deeply_and_counts_every_layer(device):
     def layers(x, cache):
         for _ in range(30):
             x = (x * cache.items[0] + 1).flip(0)
-        cache.items.append(torch.rand(1, device=device))
+        cache.items.append(torch.randperm(4, device=device))
 
     cache, state = Cache(), torch.get_rng_state()
     lines = add2.fuse(layers).explain(torch.ones(8, device=device), cache).splitlines()
@@ -473,7 +473,7 @@ def test_explain_copies_its_arguments_deeply_and_counts_every_layer(device):
     assert lines[0].startswith("kernel 1: mul, add (2 in, 1 out, 30 times, saves 1,920 bytes)")
     assert lines[0].endswith(f"at test_functions.py:{layers.__code__.co_firstlineno + 2}")
     assert lines[1:] == [
-        "torch: flip x30, rand, since it is not pointwise",
+        "torch: flip x30, randperm, since it is not pointwise",
         "1 kernel. The recorded calls move 2,880 bytes, against 4,800 in eager.",
     ]
 

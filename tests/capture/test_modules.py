@@ -34,7 +34,7 @@ def model_of(layers, device="cpu"):
 
 
 def planned(work):
-    return add2._C.fuse_log(work, int).kernels
+    return add2._C.fuse_log(work).kernels
 
 
 def saved_and_loaded(model):

@@ -78,7 +78,7 @@ def test_a_loop_lets_go_of_the_noise_that_it_adds(device):
             x = x + 0.1 * torch.rand_like(x)
         return x
 
-    ran = add2._C.fuse_log(lambda: as_a_model(function)(*vectors(device, 1)), int)
+    ran = add2._C.fuse_log(lambda: as_a_model(function)(*vectors(device, 1)))
     assert max(x.inputs for x in ran.kernels) <= 3
 
 
@@ -89,7 +89,7 @@ def test_the_gradients_of_many_slices_are_not_all_kept_at_once(device):
 
     with recording_everything():
         as_eager(program)
-        left = add2._C.fuse_log(lambda: program(add2.fuse), int).left
+        left = add2._C.fuse_log(lambda: program(add2.fuse)).left
     assert [x.name for x in left].count("select_backward") <= 2
 
 

@@ -197,7 +197,7 @@ def test_run_fuses_each_outermost_module_call(tmp_path):
         "class Gate(torch.nn.Module):\n"
         "    def forward(self, x): return x * x + x\n"
         "model, x = torch.nn.Sequential(Gate(), Gate()), torch.ones(3)\n"
-        "log = add2._C.fuse_log(lambda: print(model(x).tolist(), (x * x + x).tolist()), int)\n"
+        "log = add2._C.fuse_log(lambda: print(model(x).tolist(), (x * x + x).tolist()))\n"
         "print([kernel.operators for kernel in log.kernels])\n"
     )
     said = support.run(sys.executable, "-m", "add2", "run", "--fuse", tmp_path / "program.py")

@@ -66,7 +66,7 @@ def test_every_operator_that_fuse_records_compiles():
             add2.fuse(program)(steps[start : start + 12]).sum().backward()
 
     with recording_everything():
-        log = add2._C.fuse_log(train, lambda: 0)
+        log = add2._C.fuse_log(train)
         sources = {kernel.source for kernel in log.kernels}
         names = {name for kernel in log.kernels for name in kernel.operators}
     assert set(add2._C.fuse_operators) - names == {"native_dropout_backward"}  # It needs a GPU.
@@ -89,7 +89,7 @@ def test_each_chain_that_reduces_compiles_with_its_gradients(name):
         CHAINS[name][0] if name != "rms_norm" else CHAINS["mean"][0]
     )  # A CPU has no such kernel.
     with recording_everything():
-        log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs), int)
+        log = add2._C.fuse_log(lambda: outcome(add2.fuse(function), inputs))
         sources = [kernel.source for kernel in log.kernels if "Orders" in kernel.source]
     assert sources
     assert ("NormBackward" in "".join(sources[:2])) == (name == "layer_norm")
