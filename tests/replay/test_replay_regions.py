@@ -72,9 +72,15 @@ UNTRUSTED = {
         "where its Python calls",
     ),
     "another number": (lambda _, x: x * (2 if compiling() else 3), "other arguments"),
-    "another tensor": (lambda _, x: (x.sin(), x.cos())[compiling()] * 2, "other arguments"),
+    "another tensor": (
+        lambda _, x: (x.sin(), x.cos())[1 if compiling() else 0] * 2,
+        "other arguments",
+    ),
     "one operator fewer": (lambda _, x: x if compiling() else x * 2, "`nothing` where"),
-    "another result": (lambda _, x: (x.sin(), x.cos())[compiling()], "returns something else"),
+    "another result": (
+        lambda _, x: (x.sin(), x.cos())[1 if compiling() else 0],
+        "returns something else",
+    ),
     "another setting": (round_in_bf16_unless_compiling, "or settings"),
     "another gradient": (lambda _, x: x * 1 if compiling() else Halved.apply(x), "or settings"),
     "a side effect": (count_calls, ".calls"),
