@@ -34,6 +34,7 @@ _MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's
 _RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
 _USES_THAT_PAY = 8
 _MAX_TRIES = 2  # Blocks of one class that fail in the same way speak for the others.
+_CALLS_CHECKED_FOR_OLD_CASTS = 5  # From then on `Replayed` looks for them.
 _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
 
 _GLOBAL_HOOKS = Reason("a hook is registered for all modules")
@@ -126,7 +127,8 @@ class Region:
         self._histories: dict[Hashable, _History] = {}
         self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
         self._inner: Set[int] = frozenset()  # The regions that take over where this one cannot.
-        self._waste = self._version_count = 0
+        self._waste = self._version_count = self._calls_checked = 0
+        self._has_old_casts = False
         # These are known once there is a trace.
         self._device: torch.device | None = None
         self._weights: set[int] = set()
@@ -140,7 +142,8 @@ class Region:
         if not self._is_small and not self.is_block:
             return self._run_python(module, args, kwargs)
         # Some releases of Dynamo do not guard against global hooks.
-        if reason := _GLOBAL_HOOKS if _has_any_global_hook() else find_interception():
+        reason = _GLOBAL_HOOKS if _has_any_global_hook() else find_interception()
+        if reason := reason or self._find_old_casts(module):
             self._counts.not_replayed[reason] += 1
             return self._run_python(module, args, kwargs)
 
@@ -156,6 +159,15 @@ class Region:
             return self._run_without_version(history, signature, module, args, kwargs)
         finally:
             self._counts.not_replayed[history.reason] += 1
+
+    def _find_old_casts(self, module: nn.Module) -> Reason | None:
+        """This has to be found in the first calls, since a replay does not keep the old casts."""
+        if self._calls_checked < _CALLS_CHECKED_FOR_OLD_CASTS:
+            self._calls_checked += 1
+            weights = list(filter(casts.may_be_cached, module.parameters()))
+            block = weights and casts.Block.current(weights[0].device)
+            self._has_old_casts |= bool(block and block.has_old_casts(self, weights))
+        return casts.HAS_OLD_CASTS if self._has_old_casts else None
 
     def _add_history(self, signature: Hashable) -> _History:
         if len(self._histories) >= _MAX_SIGNATURES:

@@ -16,12 +16,19 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import engine, recording
+from .counters import Reason
 from .engine import Node
 from .flags import Contexts, autocast_depth
+
+HAS_OLD_CASTS = Reason("its weights change inside an autocast block")
 
 
 def is_cacheable(x: Tensor) -> bool:
     return x.is_leaf and not x._is_view()
+
+
+def may_be_cached(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and x.requires_grad and is_cacheable(x)
 
 
 def _use_under_autocast(x: Tensor, dtype: torch.dtype) -> Node:
@@ -64,6 +71,7 @@ class Block:
         self._witness = StorageWeakRef(cast.untyped_storage())
         self._replays: dict[int, _Replays] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}  # By backward pass and weight.
+        self._versions: dict[int, int] = {}  # By caller, the sum of its weights' versions.
         self.used_for_real: set[int] = set()  # No later call with these may be replayed.
         self.spans: list[range] = []  # The sequence numbers of the nodes of graphs that ran fused.
         self.is_shared = False  # Whether a replay's weight has a second user.
@@ -78,6 +86,11 @@ class Block:
         if cls._latest is None or cls._latest._witness.expired():
             cls._latest = cls()
         return cls._latest
+
+    def has_old_casts(self, caller: object, weights: Iterable[Tensor]) -> bool:
+        """Whether a weight has changed since the caller's first call. The cache ignores that."""
+        versions = sum([x._version for x in weights])
+        return self._versions.setdefault(id(caller), versions) != versions
 
     def add_replay(self, node: Node, weights: Iterable[tuple[Tensor, torch.dtype]]) -> None:
         reference = weakref.ref(node)

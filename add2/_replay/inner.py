@@ -130,7 +130,7 @@ def _source_of(position: int, x: Tensor, uses: dict[Edge, list[Use]]) -> Source 
     edge = get_gradient_edge(x)[:2]
     if edge not in uses:
         return None
-    is_cached = x.dtype == torch.float32 and casts.is_cacheable(x) and casts.Block.current(x.device)
+    is_cached = casts.may_be_cached(x) and casts.Block.current(x.device)
     for node, _ in uses[edge] if is_cached else ():
         dtype = node._input_metadata[0].dtype if casts.is_cast(node) else None
         if dtype in (torch.float16, torch.bfloat16) and casts.cached_cast(x, dtype) is node:

@@ -63,6 +63,8 @@ class Replayed:
             traced.analyze(args)
         if not self.refusal and traced.obstacle:
             reason = self._give_up(traced.obstacle)
+        if not reason and self._has_old_casts(args):
+            reason = self._give_up(casts.HAS_OLD_CASTS)
         if reason:
             self._counts.not_replayed[reason] += 1
             return self._run_unobserved(args)
@@ -101,6 +103,10 @@ class Replayed:
             # As text, since -0.0 equals 0.0 and NaN nothing.
             *[repr(x.item() if isinstance(x := args[i], Tensor) else x) for i in traced.numbers],
         )
+
+    def _has_old_casts(self, args: Sequence[Any]) -> bool:
+        block = self.traced.weights and casts.Block.current(self.traced.device)
+        return bool(block and block.has_old_casts(self, [args[i] for i in self.traced.weights]))
 
     def _weights(self, args: Sequence[Any]) -> set[int]:
         return {id(args[i]) for i in self.traced.differentiable if args[i].is_leaf}

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from . import casts
 from .counters import Reason
 from .effects import Effects, find_effects
 from .obstacles import devices_of, find_obstacle, is_number
@@ -28,6 +29,7 @@ class TracedGraph:
         self.resident = [i for i in self.tensors if _is_resident(inputs[i], placeholders[i].meta)]
         self.transient = [i for i in self.tensors if i not in self.resident]
         self.differentiable = [i for i in self.tensors if inputs[i].requires_grad]
+        self.weights = [i for i in self.resident if casts.may_be_cached(inputs[i])]
         self.has_subgraphs = any(isinstance(x, GraphModule) for x in graph.children())
         self.rehearsed: set[Hashable] = set()
         self.is_analyzed = False

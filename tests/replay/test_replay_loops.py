@@ -296,6 +296,21 @@ def test_a_weight_that_other_code_casts_too_is_not_replayed(device):
     assert assert_as_eager(program, device) == (4, 4)
 
 
+@pytest.mark.parametrize("calls", [2, 4])
+def test_an_update_inside_an_autocast_block_is_not_replayed(calls, device):
+    """Eager goes on with its casts of the old weights."""
+
+    def program(loop):
+        for _ in range(4):
+            with loop.autocast():
+                loop.steps(1)
+                sum(loop.loss() for _ in range(calls - 1)).backward()
+        return replays()
+
+    assert assert_as_eager(program, device) == (0, 0)
+    assert "change inside an autocast block" in reasons()[-1].text
+
+
 def test_a_block_that_is_called_in_a_loop_under_autocast(device):
     def make():
         model = Model()
