@@ -76,7 +76,7 @@ def assert_same(actual, expected):
 
 
 class Coverage(enum.IntEnum):
-    """How much enable() takes. See kernel/verify/mode.h."""
+    """How much enable() takes. See kernel/mode.h."""
 
     GAINS = 0
     EXACT = 1

@@ -148,8 +148,9 @@ def kernels_that_ran(log):
 
 
 def fused_operators(log):
-    """An operator that works in place goes by the name of the one that does not."""
-    return {name.rstrip("_") for x in kernels_that_ran(log) for name in x.operators}
+    """An operator that works in place, or on lists, goes by the name of the plain one."""
+    names = (name for x in kernels_that_ran(log) for name in x.operators)
+    return {name.rstrip("_").removeprefix("_foreach_") for name in names}
 
 
 def described(log):

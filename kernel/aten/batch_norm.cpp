@@ -26,10 +26,10 @@ class Channels {
     if (count < 2 || (area == 1 && x.dim() > 2)) return std::nullopt;
     if (x.dim() > 2 && has_strides(c10::contiguous_strides(x.sizes())))
       return Channels(x, {x.size(0), x.size(1), area}, /*are_last=*/false);
+    // torch has yet another kernel for a video whose channels come last.
     const bool are_last =
-        x.dim() == 2   ? has_strides(c10::contiguous_strides(x.sizes()))
-        : x.dim() == 4 ? has_strides(c10::get_channels_last_strides_2d(x.sizes()))
-                       : x.dim() == 5 && has_strides(c10::get_channels_last_strides_3d(x.sizes()));
+        x.dim() == 2 ? has_strides(c10::contiguous_strides(x.sizes()))
+                     : x.dim() == 4 && has_strides(c10::get_channels_last_strides_2d(x.sizes()));
     if (!are_last) return std::nullopt;
     return Channels(x, {1, count, x.size(1)}, /*are_last=*/true);
   }
@@ -50,14 +50,14 @@ class Channels {
 
   Lowering::Regime regime(at::ScalarType of_parameters) const {
     Lowering::Regime all = regime_of(sizes_);
-    return all.push_back(int(of_parameters)), all;
+    return all.append({int(of_parameters), x_.dim()}), all;
   }
 
   // `make(sizes, reduced dimensions)` gives terms. Returns them as a smaller input of this regime.
   Tensor probe(c10::function_ref<Tensor(at::IntArrayRef, at::IntArrayRef)> make) const {
     const at::DimVector sizes =
         smallest_alike(sizes_, [&](at::IntArrayRef x) { return regime_of(x); });
-    return are_last_ ? make(sizes, {1})[0] : make(sizes, {0, 2});
+    return with_rank(are_last_ ? make(sizes, {1})[0] : make(sizes, {0, 2}));
   }
 
   c10::SmallVector<Value, 3> reduce(Lowering& l, c10::SmallVector<Value, 2> terms,
@@ -71,6 +71,14 @@ class Channels {
  private:
   Channels(const Tensor& x, at::DimVector sizes, bool are_last)
       : x_(x), sizes_(sizes), are_last_(are_last) {}
+
+  // torch chooses its kernel by the rank too.
+  Tensor with_rank(Tensor terms) const {
+    if (are_last_ && x_.dim() == 4)
+      return terms.view({1, terms.size(0), 1, -1}).permute({0, 3, 1, 2});
+    while (terms.dim() < x_.dim()) terms = terms.unsqueeze(2);
+    return terms;
+  }
 
   ColumnOrder column_order(at::IntArrayRef sizes) const {
     const int64_t across = std::min<int64_t>(floor_power(sizes[2]), 32);

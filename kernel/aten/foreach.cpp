@@ -74,7 +74,9 @@ bool foreach (Lowering& l) {
   formula.common = formula.gives = dtype;
   const bool inverts = name == "div" && !has_numbers_list;
   for (const c10::IValue& number : numbers) {
-    if (number.isBool() || !fits(number.toScalar(), wide)) return false;
+    if (number.isBool() || number.isComplexDouble() || std::isnan(number.toScalar().toDouble()) ||
+        !fits(number.toScalar(), wide))
+      return false;
     const double value = number.toScalar().toDouble();
     const Number narrowed(inverts ? 1 / value : value, wide);
     if (call.row_numbers.empty())

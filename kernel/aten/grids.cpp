@@ -25,11 +25,12 @@ c10::SmallVector<Value, 3> reduce_columns(Lowering& l, ColumnOrder order,
   const int64_t batch = terms[0].layout.sizes[0], columns = terms[0].layout.sizes[2];
   const auto chains = [&](KernelPolicy to) {
     const int64_t across = ceil_div(columns / order.width, kColumnThreads / (4 * order.height));
-    const char* const name = spelled("column_chains<Op, {}, {}, {}, {}>",
-                                     {source.type, to.type, order.width, order.height});
-    return l.reduce(
-        {name, batch * order.stack * across, kColumnThreads, order.width, 0, /*reduced_dim=*/1},
-        terms, joined({source.words, to.words, {order.stack}}));
+    const int64_t lanes = ceil_div(columns / order.width, across);
+    const char* const name = spelled("column_chains<Op, {}, {}, {}, {}, {}>",
+                                     {source.type, to.type, order.width, order.height, lanes});
+    return l.reduce({name, batch * order.stack * across, int(4 * order.height * lanes), order.width,
+                     0, /*reduced_dim=*/1},
+                    terms, joined({source.words, to.words, {order.stack}}));
   };
   if (order.stack == 1) return chains(sink);
   const Value partials = chains(

@@ -152,10 +152,9 @@ bool Lowering::verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> 
   kernels.poll(/*has_waited=*/true);
   if (postponed_at == kernels.changes()) return false;
   Tape::get().run({});  // The program's own steps must not run inside the check.
-  const auto check = [&] { return complaint_about(probe(), torchs); };
-  const bool agrees = verdict.settle(first.device(), check, is_expected);
   if (!is_capturing(first.device())) postponed_at = kernels.changes();
-  return agrees;
+  return verdict.settle(
+      first.device(), [&] { return complaint_about(probe(), torchs); }, is_expected);
 }
 
 // torch could not run the steps of this call one by one, so the call is checked as a whole.
@@ -182,8 +181,10 @@ void Lowering::check_own_arguments(Reference torchs) const {
 std::string Lowering::complaint_about(torch::jit::Stack probe, Reference torchs) const {
   const auto apart_from_sites = scoped<Site*>(current_site, nullptr);
   const auto unlogged = scoped<Log*>(log, nullptr);
-  const auto is_written = [&](size_t i) { return overload.writes >> i & 1 && probe[i].isTensor(); };
   const torch::jit::Stack given = probe;
+  const auto is_written = [&](size_t i) {
+    return overload.writes >> i & 1 && given[i].isTensor() && given[i].toTensor().defined();
+  };
   torch::jit::Stack copies = probe;
   for (size_t i = 0; i < probe.size(); ++i) {
     if (is_written(i)) copies[i] = probe[i].toTensor().clone();
@@ -212,7 +213,7 @@ std::string Lowering::complaint_about(torch::jit::Stack probe, Reference torchs)
       agrees = difference(ours.results[i], probe[i].toTensor(), /*is_probe=*/true).empty();
   }
   for (size_t i = 0; agrees && i < given.size(); ++i) {
-    if (overload.writes >> i & 1 && given[i].isTensor())
+    if (is_written(i))
       agrees = have_same_bits(copies[i].toTensor(), given[i].toTensor(), /*is_probe=*/true);
   }
   return agrees ? ""

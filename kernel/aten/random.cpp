@@ -8,6 +8,7 @@
 #include "../verify/probes.h"
 #include "add2/device/index_map.h"
 #include "add2/device/pack.h"
+#include "add2/functors/random.h"
 #include "add2/torch/scalars.h"
 #include "lowerings.h"
 
@@ -120,7 +121,8 @@ bool dropout(Lowering& l) {
       reserve(l.generator, x, ADD2_TORCH >= 216 ? std::max<int64_t>(vector, 4) : 4);
   const Value mask =
       l.map(spelled("DropoutMask<{}>", {vector}), Layout::dense(at::kBool, x.sizes(), x.strides()),
-            {Position(), Number(keep, at::kFloat), seed, offset, graph_offset, threads, by_threads},
+            {Position(), Number(int32_t(RandomStream::words_below(keep)), at::kInt), seed, offset,
+             graph_offset, threads, by_threads},
             /*is_costly=*/true);
   return l.finish({l.map("Dropped", Layout::dense(x.scalar_type(), x.sizes(), x.strides()),
                          {input, mask, Number(1 / keep, at::kFloat)}),

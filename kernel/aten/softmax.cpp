@@ -22,13 +22,11 @@ bool is_staged(const Tensor& x, int threads) {
   return bytes < (48 << 10) - threads / 8 && bytes % cuda::kPackBytes == 0;
 }
 
-// One number of a [rows, stride] table for each row of x.
-Value per_row(const Value& table, const Tensor& x, int64_t stride = 1, int64_t offset = 0) {
+// One number for each row of x.
+Value per_row(const Value& table, const Tensor& x, int64_t offset = 0) {
   at::DimVector sizes(x.sizes());
   sizes.back() = 1;
-  at::DimVector strides(c10::contiguous_strides(sizes));
-  for (int64_t& step : strides) step *= stride;
-  return viewed(table, sizes, strides, offset);
+  return viewed(table, sizes, {}, offset);
 }
 
 bool has_long_rows(const Tensor& x, int64_t longest_short) {
@@ -99,10 +97,10 @@ bool long_softmax(Lowering& l, Softmax kind, bool widens) {
   const int vector = cuda::kPackBytes / x.element_size();
   const Value statistics = l.reduce(
       {spelled("softmax_statistics<{}, {}>", {spelled(input.layout.dtype), vector}), rows, 1024},
-      {}, {Layout::dense(at::kFloat, {rows, 2}), input, length, int64_t{is_staged(x, 1024)}})[0];
+      {}, {Layout::dense(at::kFloat, {2, rows}), input, length, int64_t{is_staged(x, 1024)}})[0];
   return l.finish({l.map(kind == Softmax::Log ? "LogSoftmax" : "Softmax",
                          Layout::dense(widens ? at::kFloat : x.scalar_type(), x.sizes()),
-                         {input, per_row(statistics, x, 2), per_row(statistics, x, 2, 1)})});
+                         {input, per_row(statistics, x), per_row(statistics, x, rows)})});
 }
 
 bool any_softmax(Lowering& l, Softmax kind) {

@@ -99,10 +99,16 @@ bool elu_backward(Choice& call) {
   return !call.arguments[4].toBool() || call.arguments[1].toScalar().toDouble() >= 0;
 }
 
-// The scale is an operand that keeps its precision, and the mask is not broadcast.
+// The scale is an operand that keeps its precision, and the mask is not broadcast. The result has
+// the memory format that the gradient suggests.
 bool dropout_backward(Choice& call) {
+  const Tensor &grad = call.arguments[0].toTensor(), &mask = call.arguments[1].toTensor();
+  const at::MemoryFormat format = grad.suggest_memory_format();
   call.formula.inputs.push_back({call.formula.members.pop_back_val(), /*is_uncast=*/true});
-  return call.arguments[0].toTensor().sizes() == call.arguments[1].toTensor().sizes();
+  call.is_contiguous = format == at::MemoryFormat::Contiguous;
+  return grad.sizes() == mask.sizes() &&
+         (call.is_contiguous ||
+          (grad.is_contiguous(format) && !grad.is_contiguous() && mask.is_contiguous(format)));
 }
 
 bool masked_fill(Choice& call) {

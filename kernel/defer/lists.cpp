@@ -34,9 +34,18 @@ class Lists::Table {
 
   // Whether one more call with these lists may join.
   bool takes(Arguments list, c10::Stream stream) const {
-    constexpr size_t kMaxCalls = 32, kMaxColumns = 32;
-    return stream == stream_ && calls_.size() < kMaxCalls && columns_.size() < kMaxColumns &&
-           find(list) >= 0;
+    constexpr size_t kMaxCalls = 32;
+    return stream == stream_ && calls_.size() < kMaxCalls && find(list) >= 0;
+  }
+
+  // A call has lists of both tables, whose rows are therefore alike.
+  void absorb(Table&& other) {
+    for (Call& call : other.calls_) {
+      for (int& column : call.columns) column += columns_.size();
+      call.target += columns_.size();
+      calls_.push_back(std::move(call));
+    }
+    std::move(other.columns_.begin(), other.columns_.end(), std::back_inserter(columns_));
   }
 
   // The column that has these very tensors, or -1.
@@ -68,7 +77,6 @@ class Lists::Table {
   // `columns` are those of the call's lists.
   std::vector<Tensor> add_call(ListCall call, c10::SmallVector<int, 3> columns) {
     const NodePointer node = std::make_shared<Node>();
-    node->order = calls_.size() + 1;
     node->step.reset(new Step{std::move(call.formula), row(), stream_, call.invocation});
     for (size_t i = 0; i < columns.size(); ++i)
       node->step->operands.push_back({{columns_[columns[i]].value, row()}, call.lists[i].first});
@@ -266,8 +274,17 @@ std::optional<std::vector<Tensor>> Lists::record(ListCall call, Claim claim) {
     return std::any_of(call.lists.begin(), call.lists.end(),
                        [&](const auto& list) { return table->takes(list.second, stream); });
   };
-  const auto found = std::find_if(tables_.begin(), tables_.end(), takes_call);
-  Table* table = found == tables_.end() ? nullptr : found->get();
+  Table* table = nullptr;
+  for (auto other = tables_.begin(); other != tables_.end();) {
+    if (!takes_call(*other)) {
+      ++other;
+    } else if (!table) {
+      table = other++->get();
+    } else {
+      table->absorb(std::move(**other));
+      other = tables_.erase(other);
+    }
+  }
 
   // The lists that are new to the table. One that the call names twice counts once.
   std::vector<const Tensor*> added;

@@ -117,8 +117,12 @@ Tensor Interpreter::result_of(const Call& call, const Instruction& it,
   Tensor target;
   if (call.invocation->target >= 0)
     target = at::empty(shape, operand(0).options().dtype(torch_dtype(it.dtype))).copy_(operand(0));
-  const Tensor result =
-      invoke(*call.invocation, call.operands, operand, target)[call.output].toTensor();
+  Invocation invocation = *call.invocation;
+  for (size_t i = 0; widens && i < invocation.arguments.size(); ++i) {
+    if (invocation.op.schema().arguments()[i].name() == "input_dtype")
+      invocation.arguments[i] = at::kFloat;
+  }
+  const Tensor result = invoke(invocation, call.operands, operand, target)[call.output].toTensor();
   return call.invocation->is_rowwise() ? result.view({rows, -1}) : result;
 }
 

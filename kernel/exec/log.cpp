@@ -21,14 +21,15 @@ int64_t bytes_moved(const FusionGroup& group, const Step& first) {
 }
 
 void Log::add(Program& program, const FusionGroup& group, const Step& first) {
-  Kernel kernel{&program,
-                first.stream.device(),
-                {},
-                "",
-                int(group.inputs.size()),
-                int(group.outputs.size()),
-                bytes_moved(group, first),
-                0};
+  Kernel kernel{
+      &program,
+      first.stream.device(),
+      {},
+      "",
+      int(std::count_if(group.inputs.begin(), group.inputs.end(), [](auto& x) { return x.node; })),
+      int(group.outputs.size()),
+      bytes_moved(group, first),
+      0};
   std::vector<const Step*> steps = group.origins, seen;
   if (const GridKernel* const grid = first.grid()) {
     steps.push_back(&first);

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "../ir/graph.h"
-#include "../verify/mode.h"
+#include "../mode.h"
 
 namespace add2::fuse {
 

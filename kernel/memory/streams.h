@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "../verify/mode.h"
+#include "../mode.h"
 
 namespace add2::fuse {
 

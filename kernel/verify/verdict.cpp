@@ -74,6 +74,9 @@ bool Verdict::examine(at::Device device, c10::function_ref<std::string()> check,
         c10::str("add2: torch runs the steps of a kernel that did not compile: ", missing.what());
   } catch (const c10::OutOfMemoryError&) {
     complaint = "add2: a kernel found no memory for its check, and steps aside";
+  } catch (const c10::Error& error) {
+    complaint = c10::str("add2: a kernel could not be checked, and steps aside: ",
+                         error.what_without_backtrace());
   }
   found = complaint.empty() ? State::Agrees : State::Differs;
   if (!complaint.empty() && !is_expected) TORCH_WARN(complaint);

@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "mode.h"
+#include "../mode.h"
 
 namespace add2 {
 

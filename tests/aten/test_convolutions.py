@@ -167,7 +167,7 @@ def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):
             names = assert_as_eager(function, [x.requires_grad_(needs_grad)])
             assert {"add_", "gelu", "relu_"} <= names
             is_cudnns = "aten::cudnn_batch_norm" in operators_run(lambda: norm(x))
-            assert ("addcmul" in names) != is_cudnns
+            assert ("native_batch_norm" in names) != is_cudnns
 
 
 @pytest.mark.cuda

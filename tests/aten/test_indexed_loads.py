@@ -53,7 +53,7 @@ def test_token_and_position_embeddings(width, dtype, layout, index_dtype):
 
     # With so few indices, the gradient of an embedding is deterministic even where they repeat.
     tables = [normal((rows, width), dtype, layout=layout, grad=True) for rows in (1001, 80)]
-    assert_as_eager(function, [indices((5, 77), 1001, dtype=index_dtype), *tables], "embedding")
+    assert_as_eager(function, [indices((5, 77), 1001, dtype=index_dtype), *tables], "index_select")
 
 
 @pytest.mark.cuda
@@ -62,7 +62,7 @@ def test_embeddings_before_a_norm_and_dropout():
         return F.dropout(F.layer_norm(F.embedding(ids, table) + weight, weight.shape, weight), 0.1)
 
     inputs = indices((4, 128), 1001), *(normal(x, BF16, grad=True) for x in ((1001, 384), 384))
-    assert_as_eager(function, inputs, "embedding native_dropout")
+    assert_as_eager(function, inputs, "index_select native_dropout")
 
 
 @pytest.mark.cuda
@@ -113,7 +113,7 @@ def test_special_values_and_computed_indices(dtype):
         return -rows, -x.gather(0, index[:, None].expand(-1, x.size(1))), -F.embedding(index, x)
 
     inputs = random((300, 72), dtype, "cuda", special=True), indices((5001,), 303)
-    assert_as_eager(function, inputs, "index_select gather embedding")
+    assert_as_eager(function, inputs, "index_select gather")
 
 
 @pytest.mark.cuda
@@ -186,8 +186,8 @@ def test_a_malformed_call_raises_torchs_error(call, device):
 @pytest.mark.parametrize(
     ("name", "call", "bad"),
     [
-        ("embedding", "torch.nn.functional.embedding(index, x)", 100),
-        ("embedding", "torch.nn.functional.embedding(index, x)", -1),
+        ("index_select", "torch.nn.functional.embedding(index, x)", 100),
+        ("index_select", "torch.nn.functional.embedding(index, x)", -1),
         ("index_select", "x.index_select(0, index)", 2**32),  # Its low 32 bits would be valid.
         ("gather", "x.gather(0, index[:, None].expand(-1, 64))", 100),
     ],

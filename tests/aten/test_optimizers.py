@@ -74,7 +74,7 @@ def assert_no_list_was_left(log):
 
 DECAY, ASCENT = {"weight_decay": 0.1}, {"weight_decay": 0.1, "maximize": True}
 OPTIMIZERS = [
-    ("SGD", {}, "add"),
+    ("SGD", DECAY, "add"),
     ("SGD", {"momentum": 0.9}, "mul add"),
     ("SGD", {"momentum": 0.9, "dampening": 0.3, **ASCENT}, "mul add"),
     ("SGD", {"momentum": 0.9, "nesterov": True}, "mul add"),
@@ -101,8 +101,8 @@ OPTIMIZERS = [
 IRREGULAR = [
     ("ASGD", {"t0": 2}, "add|addcmul"),
     ("ASGD", ASCENT, "add|addcmul"),
-    ("Rprop", {}, "mul|addcmul"),
-    ("Rprop", {"maximize": True, "etas": (0.4, 1.3)}, "mul|addcmul"),
+    ("Rprop", {}, "mul"),
+    ("Rprop", {"maximize": True, "etas": (0.4, 1.3)}, "mul"),
     ("Adafactor", {"foreach": True, **ASCENT}, ""),
     ("Adafactor", {}, ""),
     ("AdamW", {"capturable": True}, "lerp addcmul"),

@@ -81,8 +81,10 @@ def test_dropout_at_each_vector_width(dtype, width):
     ids=case_id,
 )
 def test_dropout_follows_the_address_and_the_order_in_memory(layout, dtype):
+    """A tensor with an offset or with gaps is left to torch."""
+    fused = DROPOUT if layout in ("channels last", "transposed") else "native_dropout_backward"
     for shape in ((3, 8, 5, 16), (9, 40, 61, 64)):
-        assert_as_eager(dropped, [normal(shape, dtype, layout=layout, grad=True)], DROPOUT)
+        assert_as_eager(dropped, [normal(shape, dtype, layout=layout, grad=True)], fused)
 
 
 @pytest.mark.cuda
@@ -94,7 +96,7 @@ def test_dropout_follows_the_address_and_the_order_in_memory(layout, dtype):
 def test_dropout_of_a_view_of_an_intermediate(view):
     """The intermediate is never stored, but eager's address for it decides the vector width."""
     x = normal((401, 1026), BF16, grad=True)
-    assert_as_eager(lambda x: dropped(view(x * 3)), [x], "native_dropout")
+    assert_as_eager(lambda x: dropped(view(x * 3)), [x], "native_dropout_backward")
 
 
 @pytest.mark.cuda

@@ -168,13 +168,15 @@ def test_the_gradient_of_a_loss_is_checked_at_its_first_use():
     ],
 )
 def test_gather_with_one_index_for_a_batch(batch, rows_and_length, is_ours, dtype):
-    index = torch.randint(77, rows_and_length[::-1], device="cuda").transpose(0, -1)
+    index = torch.randint(77, rows_and_length, device="cuda")
 
     def function(x):
         return (x * 2).gather(-1, (index + 1).expand(*batch, *rows_and_length)) / 3
 
     x = rows((*batch, *rows_and_length[:-1], 78), dtype)
     assert ("gather" in assert_as_eager(function, [x])) == is_ours
+    index = index.transpose(0, -1).contiguous().transpose(0, -1)
+    assert_as_eager(function, [x])
     with pytest.raises(RuntimeError, match="same number of dimensions"):
         add2.fuse(torch.gather)(x, -1, index.flatten()[0])
 

@@ -46,7 +46,7 @@ OVER_ROWS = [
     ((4081, 257), FP32),
     ((401_408, 96), BF16),
     ((70_001, 12), FP32),
-    ((70_001, 3), BF16),
+    ((70_001, 6), BF16),
     ((300, 50_257), BF16),
     ((1100, 8), FP16),
 ]
@@ -62,8 +62,9 @@ def test_a_stored_tensor_over_its_rows(shape, dtype):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=case_id)
 @pytest.mark.parametrize("layout", ["offset 1", "offset 2", "padded 1", "padded 2", "padded 4"])
-def test_the_address_and_the_row_stride_decide_the_order(layout, dtype):
-    assert_as_eager(lambda x: x.sum(0), [cancelling((4100, 256), [0], dtype, layout=layout)], "sum")
+def test_a_misaligned_or_padded_tensor_has_another_order_and_is_left_to_torch(layout, dtype):
+    log = assert_as_eager(lambda x: x.sum(0), [cancelling((4100, 256), [0], dtype, layout=layout)])
+    assert not log.kernels
 
 
 # Along rows, the order depends on how many there are, up to 16. Blocks share a row from 130,561
@@ -110,7 +111,6 @@ def test_all_elements(size, dtype):
         ((16, 24, 28, 28), (0, 2, 3), "channels last", BF16),
         ((16, 24, 28, 28), (2, 3), "channels last", FP32),
         ((16, 24, 28, 28), (1,), "contiguous", BF16),
-        ((6, 11, 13, 20), (1, 3), "contiguous", FP32),
         ((300, 1100), (1,), "transposed", BF16),
         ((1100, 300), (0,), "transposed", FP32),
     ],
@@ -130,10 +130,23 @@ def test_any_axes(shape, axes, layout, dtype):
         (lambda x: x.float().sum(-2, keepdim=True), "sum"),
         (lambda x: x - x.mean(0, keepdim=True), "mean"),
         (lambda x: (x.sum(0), (x * x).sum(0), (x * 0.75).sum()), "sum"),
-        (lambda x: (x * 0.75)[1:, 2:].sum(0), "sum"),
+        (lambda x: (x * 0.75)[1:, 2:].sum(0), ""),
+        (lambda x: (x * 0.75).view(30, 50, 12, 22).sum((1, 3)), ""),
+        (lambda x: x.view(-1, 3).sum(0), ""),
         (lambda x: x[:1].expand(1500, -1).sum(0), ""),
     ],
-    ids=["mean", "mean of all", "dtype", "cast", "centred", "three", "slice", "expanded"],
+    ids=[
+        "mean",
+        "mean of all",
+        "dtype",
+        "cast",
+        "centred",
+        "three",
+        "slice",
+        "alternating",
+        "narrow",
+        "expanded",
+    ],
 )
 def test_spellings(function, fused):
     assert_as_eager(function, [cancelling((1500, 264), [0], BF16)], fused)
@@ -142,7 +155,7 @@ def test_spellings(function, fused):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", DTYPES, ids=case_id)
 def test_a_bias_gradient_joins_the_gradient_of_its_activation(dtype):
-    inputs = [normal(x, dtype, grad=True) for x in ((4, 513, 768), 768)]
+    inputs = [normal((4, 513, 768), dtype), normal(768, dtype, grad=True)]
     log = assert_as_eager(lambda x, bias: F.gelu(x + bias), inputs, "gelu_backward sum")
     is_joined = any({"gelu_backward", "sum"} <= set(x.operators) for x in kernels_that_ran(log))
     assert is_joined, f"The sum has a pass of its own. {described(log)}"

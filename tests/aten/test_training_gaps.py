@@ -95,7 +95,7 @@ def group_norm(x, weight, bias, groups):
         ((2, 320, 7, 73), 32, BF16),
         ((2, 64, 16, 32), 1, FP16),
         ((128, 16, 8, 8), 16, BF16),
-        ((129, 16, 8, 8), 4, FP32),
+        ((127, 16, 8, 8), 4, FP32),
     ],
     ids=case_id,
 )
@@ -106,17 +106,27 @@ def test_the_gradients_of_group_norm(shape, groups, dtype):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "kind", ["channels last", "offset 1", "special values", "frozen", "no parameters", "no image"]
+    "kind",
+    [
+        "channels last",
+        "offset 1",
+        "special values",
+        "frozen",
+        "no parameters",
+        "no image",
+        "large batch",
+    ],
 )
 def test_the_gradients_of_an_unusual_group_norm(kind):
     layout = kind if kind in ("channels last", "offset 1") else "contiguous"
-    x = normal((9, 64) if kind == "no image" else (9, 64, 32, 32), BF16, layout=layout, grad=True)
+    shape = {"no image": (9, 64), "large batch": (129, 64, 8, 8)}.get(kind, (9, 64, 32, 32))
+    x = normal(shape, BF16, layout=layout, grad=True)
     parameters = [normal(64, BF16, grad=kind != "frozen") for _ in range(2)]
     if kind == "special values":
         spoil(x, 0)
     if kind == "no parameters":
         parameters = [None, None]
-    assert_as_eager(group_norm, [x, *parameters, 8], "silu_backward")
+    assert_as_eager(group_norm, [x, *parameters, 8])
 
 
 # One warp takes a row of up to 1024 elements. A longer row has a block, whose size grows with it

@@ -116,7 +116,7 @@ TERMS = """
         "norm_gradients<BFloat16, false, 100, 4, 8, 4, 3>",
         "row_sums<Op, ScaledTotals<Half>, 8>",
         "row_stacks<ScaledTotals<Half>>",
-        "column_chains<Op, ChannelsLastMoments, Partials, 8, 16>",
+        "column_chains<Op, ChannelsLastMoments, Partials, 8, 16, 4>",
         "column_stacks<CentredSums<float>, BatchGradients<float, true>, 16>",
         "plane_chains<Op, ContiguousMoments, BatchStatistics<float>, 4, 512>",
     ],

@@ -114,7 +114,7 @@ void check_rows() {
 void check_softmax_statistics(int length) {
   constexpr int kRows = 2, kVector = 4;
   const std::vector<float> x = random_values(kRows * length);
-  float statistics[kRows][2];
+  float statistics[2][kRows];
   run_grid(kRows, 1024, [&] {
     softmax_statistics<float, kVector>(
         {statistics[0], reinterpret_cast<const char*>(x.data()), length, false});
@@ -132,7 +132,7 @@ void check_softmax_statistics(int length) {
       for (int i = end + t; i < length; i += 1024) sum.value += std::exp(row[i] - peak);
       return sum;
     };
-    require(statistics[r][0] == peak && statistics[r][1] == over_threads(32, 32, of_thread).value,
+    require(statistics[0][r] == peak && statistics[1][r] == over_threads(32, 32, of_thread).value,
             "softmax", length);
   }
 }
@@ -218,17 +218,16 @@ struct StoredTerms : Functor<1> {
 
 // A sum down the columns, by a stack of blocks that are kHeight threads high.
 void check_column_sums(uint32_t rows, int stack) {
-  constexpr int kHeight = 4, kColumns = 72, kWidth = 4;
+  constexpr int kHeight = 4, kColumns = 72, kWidth = 4, kLanes = 10;
   const std::vector<float> x = random_values(rows * kColumns);
   const TermArguments<1> inputs{{1, rows, kColumns},
                                 {{reinterpret_cast<const char*>(x.data()), {0, kColumns, 1}}}};
   std::vector<Sum> partials(stack * kColumns);
   float totals[kColumns];
-  run_grid(stack * ceil_div(kColumns / kWidth, kColumnThreads / (4 * kHeight)), kColumnThreads,
-           [&] {
-             column_chains<StoredTerms, PlainSum, Partials, kWidth, kHeight>(
-                 {{}, {partials.data()}, stack}, inputs, {});
-           });
+  run_grid(stack * 2, 4 * kHeight * kLanes, [&] {
+    column_chains<StoredTerms, PlainSum, Partials, kWidth, kHeight, kLanes>(
+        {{}, {partials.data()}, stack}, inputs, {});
+  });
   run_grid(ceil_div(kColumns, kColumnThreads / kHeight), kColumnThreads, [&] {
     column_stacks<PlainSum, ScaledTotals<float>, kHeight>(
         {reinterpret_cast<PlainSum::State*>(partials.data()), {totals, 1}, stack, kColumns});

@@ -18,18 +18,18 @@ struct ColumnWords {
   int64_t stack;
 };
 
-template <class Program, class Source, class Sink, int Width, int Height>
-__global__ void __launch_bounds__(kColumnThreads)
+template <class Program, class Source, class Sink, int Width, int Height, int Lanes>
+__global__ void __launch_bounds__(4 * Height * Lanes)
     column_chains(const __grid_constant__ ColumnWords<Source, Sink> words,
                   const __grid_constant__ TermArguments<Program::kInputs> inputs,
                   const __grid_constant__ Program program) {
   using State = typename Source::State;
   using Pack = TermPack<Program, Width, /*Along=*/2>;
-  constexpr int kLanes = kColumnThreads / (4 * Height), kColumns = kLanes * Width;
+  constexpr int kThreads = 4 * Height * Lanes, kColumns = Lanes * Width;
   constexpr int kInFlight = Pack::in_flight(/*registers=*/32);
   const uint32_t rows = inputs.size[1], columns = inputs.size[2], stack = words.stack;
   const uint32_t across = (columns + kColumns - 1) / kColumns, place = blockIdx.x / across;
-  const uint32_t lane = threadIdx.x % kLanes, chain = threadIdx.x / kLanes, batch = place / stack;
+  const uint32_t lane = threadIdx.x % Lanes, chain = threadIdx.x / Lanes, batch = place / stack;
   const uint32_t first_column = blockIdx.x % across * kColumns;
   const uint32_t column = at_most(first_column + lane * Width, columns - Width);
   const uint32_t step = 4 * Height * stack;
@@ -57,22 +57,22 @@ __global__ void __launch_bounds__(kColumnThreads)
   }
 
   // The table has a row for each chain. Its columns are interleaved, to avoid bank conflicts.
-  State* const table = shared_states<State, kColumnThreads * Width>();
+  State* const table = shared_states<State, kThreads * Width>();
   ADD2_UNROLL
   for (int j = 0; j < Width; ++j) {
     if (ends_early) states[j].skip();
-    table[chain * kColumns + j * kLanes + lane] = states[j];
+    table[chain * kColumns + j * Lanes + lane] = states[j];
   }
   __syncthreads();
-  for (uint32_t i = threadIdx.x; i < Height * kColumns; i += kColumnThreads) {
+  for (uint32_t i = threadIdx.x; i < Height * kColumns; i += kThreads) {
     State state = table[i];
     ADD2_UNROLL
     for (int a = 1; a < 4; ++a) state.fold(table[i + a * Height * kColumns]);
     table[i] = state;
   }
   halve_rows(table, Height, kColumns);
-  for (uint32_t i = threadIdx.x; i < kColumns && first_column + i < columns; i += kColumnThreads)
-    words.sink.store(place * columns + first_column + i, table[i % Width * kLanes + i / Width]);
+  for (uint32_t i = threadIdx.x; i < kColumns && first_column + i < columns; i += kThreads)
+    words.sink.store(place * columns + first_column + i, table[i % Width * Lanes + i / Width]);
 }
 
 template <class State, class Sink>
@@ -87,7 +87,7 @@ template <class Source, class Sink, int Height>
 __global__ void __launch_bounds__(kColumnThreads)
     column_stacks(const __grid_constant__ StackWords<typename Source::State, Sink> words) {
   using State = typename Source::State;
-  constexpr int kColumns = kColumnThreads / Height, kInFlight = 16;
+  constexpr int kColumns = kColumnThreads / Height, kInFlight = 192 / sizeof(State);
   const uint32_t stack = words.stack, columns = words.columns;
   const uint32_t across = (columns + kColumns - 1) / kColumns, batch = blockIdx.x / across;
   const uint32_t column = blockIdx.x % across * kColumns + threadIdx.x % kColumns;
@@ -99,8 +99,9 @@ __global__ void __launch_bounds__(kColumnThreads)
   for (uint32_t first = threadIdx.x / kColumns; first < stack; first += kInFlight * Height) {
     State loaded[kInFlight];
     ADD2_UNROLL
-    for (int i = 0; i < kInFlight; ++i)
-      loaded[i] = partials[at_most(first + i * Height, stack - 1) * columns];
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * Height < stack) loaded[i] = partials[(first + i * Height) * columns];
+    }
     ADD2_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * Height < stack) state.absorb(loaded[i]);

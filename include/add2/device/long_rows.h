@@ -69,7 +69,7 @@ __device__ __forceinline__ Peak peak_of(const char* row, int32_t length) {
 }
 
 struct SoftmaxWords {
-  float* statistics;  // [rows, 2]
+  float* statistics;  // [2, rows]
   const char* rows;
   int64_t length, ends_in_vectors;
 };
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(1024) softmax_statistics(SoftmaxWords words) {
                       [&](float x) { sum.value += std::exp(x - largest); });
   const float total = over_block(sum);
   if (threadIdx.x < 2)
-    words.statistics[2 * blockIdx.x + threadIdx.x] = threadIdx.x ? total : largest;
+    words.statistics[threadIdx.x * gridDim.x + blockIdx.x] = threadIdx.x ? total : largest;
 }
 
 }  // namespace add2::cuda

@@ -116,18 +116,25 @@ struct HardtanhBackward : Functor<2> {
   }
 };
 
-// torch's kernels for lists pick another of two zeros, or of two NaNs, than its others do.
+// torch's kernels for lists pick another of two zeros, or of two NaNs, than its others do. They
+// first multiply the second operand by 1, which on a GPU drops the payload of a float's NaN.
+template <class T>
+ADD2_FN T times_one(T x) {
+  if constexpr (std::is_same_v<T, float>) return x != x ? bit_cast<float>(0x7FFFFFFFu) : x;
+  return x;
+}
+
 struct ListMaximum : Functor<2> {
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
-    return a != a || a > b ? a : b;
+    return a != a || a > b ? a : times_one(b);
   }
 };
 
 struct ListMinimum : Functor<2> {
   template <class T>
   ADD2_FN T operator()(T a, T b) const {
-    return a != a || a < b ? a : b;
+    return a != a || a < b ? a : times_one(b);
   }
 };
 

@@ -57,6 +57,14 @@ struct RandomStream {
   // In (0, 1].
   static ADD2_FN float uniform(uint32_t word) { return std::fma(float(word), 0x1p-32f, 0x1p-33f); }
 
+  // How many words have a uniform() below a probability. Comparing words spares their conversion.
+  static ADD2_FN uint32_t words_below(float probability) {
+    uint32_t count = 0;
+    for (uint32_t step = 1u << 31; step > 0; step /= 2)
+      count += uniform(count + step - 1) < probability ? step : 0;
+    return count;
+  }
+
   // Indexing registers by a run-time value would spill them.
   static ADD2_FN uint32_t pick(const Array<uint32_t, 4>& words, uint32_t lane) {
     return lane & 2 ? (lane & 1 ? words[3] : words[2]) : (lane & 1 ? words[1] : words[0]);
@@ -82,14 +90,20 @@ struct RandomStream {
 };
 
 // Dropout's mask. A thread of torch's takes `Vector` consecutive elements in each round.
+// It keeps an element whose word is below `bound`, which comes from RandomStream::words_below().
 template <int Vector>
 struct DropoutMask : Functor<7> {
   template <class... Stream>
-  ADD2_FN bool operator()(uint32_t position, float keep, Stream... reserved) const {
+  ADD2_FN bool operator()(uint32_t position, uint32_t bound, Stream... reserved) const {
     const RandomStream stream{reserved...};
-    if constexpr (Vector == 1) return stream.strided_uniform(position) < keep;
-    const auto words = stream.words(position / Vector, ceil_div(Vector, 4), position % Vector / 4);
-    return RandomStream::uniform(RandomStream::pick(words, position % Vector % 4)) < keep;
+    Array<uint32_t, 4> words;
+    uint32_t lane = position % Vector % 4;
+    if constexpr (Vector == 1) {
+      lane = stream.strided_words(position, words);
+    } else {
+      words = stream.words(position / Vector, ceil_div(Vector, 4), position % Vector / 4);
+    }
+    return RandomStream::pick(words, lane) < bound;
   }
 };
 
