@@ -9,12 +9,13 @@ from . import _dispatch, _exports, _extension, jit
 from ._add import add, add_, torch_launch_add2
 from ._arrays.streamed import streamed_add
 from ._elementwise import elementwise
-from ._enable import disable, enable, enabled, is_enabled, stats
+from ._enable import disable, enable, enabled, is_enabled
 from ._foreach import foreach_add_, foreach_lerp_
 from ._fused import fuse
 from ._modules import Add, AddFunction, Sigmoid, SigmoidFunction
 from ._operators import add_squares, gated_add, sigmoid, sigmoid_backward
 from ._paths import get_include
+from ._stats import stats
 from ._version import __version__
 
 __all__ = [

@@ -1,12 +1,14 @@
 """`python -m add2`: what was built, and whether it works. `python -m add2 run`: see _run.py."""
 
 import platform
+import re
 import sys
+from pathlib import Path
 
 import torch
 
 from . import __version__, add
-from ._extension import C
+from ._extension import C, built_with
 from ._run import run
 
 
@@ -20,6 +22,12 @@ def _check(device: str) -> str:
         return f"FAILED: {error}"
 
 
+def _capability(target: str) -> str:
+    """nvcc's sm_90 is machine code for 9.0. Its compute_90 is PTX, which later GPUs can compile."""
+    number = re.sub(r"(\d+)(\d)", r"\1.\2", target.partition("_")[2])
+    return number if target.startswith("sm") else f"{number}+PTX"
+
+
 def main() -> int:
     print(f"add2 {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     try:
@@ -31,7 +39,7 @@ def main() -> int:
     if architectures is None:
         print("CUDA back end: not built")
     else:
-        listed = ", ".join(f"{number / 10:.1f}" for number in architectures)
+        listed = ", ".join(map(_capability, built_with(Path(C.__file__))["targets"]))
         print(f"CUDA back end: CUDA {torch.version.cuda}, compiled for compute capability {listed}")
 
     devices = {"cpu": "cpu"}

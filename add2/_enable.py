@@ -17,22 +17,6 @@ class _Setting(NamedTuple):
     verify: bool
 
 
-class Counts(NamedTuple):
-    """Of an operator's calls while it was enabled: those that ran our kernels, and torch's."""
-
-    taken: int
-    left: int
-
-
-class Stats(dict[str, Counts]):
-    """Counts by operator. It prints as a table of those that were called."""
-
-    def __repr__(self) -> str:
-        rows = [("add2", "taken", "left")]
-        rows += [(name, f"{x.taken:,}", f"{x.left:,}") for name, x in self.items() if any(x)]
-        return "\n".join(f"{name:<16} {taken:>11} {left:>11}" for name, taken, left in rows)
-
-
 _settings: dict[str, _Setting | None] = {"cuda": None, "cpu": None}
 _lock = threading.Lock()
 
@@ -122,11 +106,3 @@ def enabled(
 def is_enabled(device: str | torch.device = "cuda") -> bool:
     """Whether the switch is on for that kind of device."""
     return _settings[_kind(device)] is not None
-
-
-def stats(*, reset: bool = False) -> Stats:
-    """How many calls of each operator add2 has taken, and left to torch, on all devices together.
-
-    With `reset`, the counts start again from zero.
-    """
-    return Stats({name: Counts(*pair) for name, pair in C.enable_counts(reset).items()})

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -38,9 +38,14 @@ def _describe(version: str, cuda: str | None) -> str:
     return f"torch {version} ({f'CUDA {cuda}' if cuda else 'no CUDA'})"
 
 
+def built_with(binary: Path) -> dict[str, Any]:
+    """The record that add2/_build/recipe.py has made of a binary."""
+    return json.loads(binary.with_name("_built_with.json").read_text())
+
+
 def _mismatch(binary: Path) -> str | None:
     """A binary for another torch may import cleanly and then misbehave, so this is asked first."""
-    built = json.loads(binary.with_name("_built_with.json").read_text())
+    built = built_with(binary)
     version, cuda = str(torch.__version__), torch.version.cuda
     same_release = built["torch"].split(".")[:2] == version.split(".")[:2]
     same_cuda = not built["cuda"] or built["cuda"].split(".")[0] == (cuda or "").split(".")[0]
@@ -77,4 +82,4 @@ if not isinstance(C, Unavailable):
 
 ops = getattr(torch.ops, vars(C).get("namespace", "add2"))
 
-__all__ = ["C", "Unavailable", "ops"]
+__all__ = ["C", "Unavailable", "built_with", "ops"]

@@ -13,9 +13,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ._enable import check_names, enable, stats
+from ._enable import check_names, enable
 from ._fused_modules import fuse_every_module
 from ._fused_optimizers import fuse_every_optimizer
+from ._stats import stats
 
 
 def _report(process: int) -> None:

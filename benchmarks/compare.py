@@ -1,5 +1,6 @@
 """add2 against eager torch: the cost of a call, every kind of layout, and the fused operators."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, help="draw the layouts into this image; needs matplotlib"
     )
+    parser.add_argument("--goals", action="store_true", help="show whether add2 meets its goals")
     options = parser.parse_args()
 
     named = {
@@ -95,6 +97,8 @@ def main() -> None:
     setting = Setting(options.device, peers.available(options.peers, options.device))
     results = Results.start(options.device, memory_limit(options.device))
     results.rows += [named[name].run(setting) for name in with_progress(chosen, chosen)]
+    if not options.goals:
+        results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
     results.finish(options.json)
     if options.plot:
         plot({"add2 against eager torch": results}, options.plot)

@@ -1,6 +1,7 @@
 """The sources and flags, for setup.py and add2.jit alike."""
 
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -79,10 +80,14 @@ class Build:
         return f"0torch{'.'.join(torch.__version__.split('.')[:2])}{cuda}"
 
     @property
-    def record(self) -> dict[str, str | None]:
-        """What must still be true of torch when the binary is loaded."""
+    def record(self) -> dict[str, object]:
+        """What must still be true of torch when the binary is loaded, and its GPUs."""
+        from torch.utils.cpp_extension import _get_cuda_arch_flags
+
+        flags = [*self.nvcc_flags, *_get_cuda_arch_flags(self.nvcc_flags)] if self.with_cuda else []
+        targets = re.findall(r"code=(\w+)", " ".join(flags))
         cuda = torch.version.cuda if self.with_cuda else None
-        return {"torch": str(torch.__version__), "cuda": cuda}
+        return {"torch": str(torch.__version__), "cuda": cuda, "targets": targets}
 
 
 def architecture_flags(found: toolkit.Toolkit) -> list[str]:

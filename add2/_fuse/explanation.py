@@ -11,15 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._extension import C
+from .._stats import why_left
 
 _KERNELS_SHOWN, _OPERATORS_SHOWN = 12, 8
-_REASONS = {
-    C.Reason.NOT_POINTWISE: "it is not pointwise",
-    C.Reason.NOT_EXACT: "no kernel of ours has torch's bits for these arguments on this device",
-    C.Reason.ALONE: "there is nothing to fuse it with",
-    C.Reason.OVERLAPPING: "its operands overlap",
-    None: "its kernel could not be compiled, or differed from torch",
-}
+_REJECTED = "its kernel could not be compiled, or differed from torch"
 
 
 class _Copying(TorchFunctionMode):
@@ -77,7 +72,8 @@ def _lines(log: "C.Log") -> Iterator[str]:
     if rest := ranked[_KERNELS_SHOWN:]:
         yield f"and {len(rest)} more, which save {sum(map(_saving, rest)):,} bytes"
     for reason, names in left.items():
-        yield f"torch: {_listed(Counter(dict(names.most_common())))}, since {_REASONS[reason]}"
+        why = _REJECTED if reason is None else why_left(reason)
+        yield f"torch: {_listed(Counter(dict(names.most_common())))}, since {why}"
     yield (
         f"{len(ranked)} kernel{'s' * (len(ranked) != 1)}. "
         f"The recorded calls move {log.bytes:,} bytes, against {log.eager_bytes:,} in eager."

@@ -19,6 +19,7 @@ import torch
 from torch.optim import Optimizer, optimizer
 
 from .._extension import C
+from .._stats import fused_calls
 from . import call_model, call_step
 
 _TORCH = Path(torch.__path__[0])
@@ -126,6 +127,7 @@ def run_step(
     owner: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """A closure is the program's own code, and runs as it would outside the step."""
+    fused_calls[type(owner).__name__] += 1
     if not _uses_only_operators(owner, step):
         return call_model(step, args, kwargs)
 

@@ -1,4 +1,7 @@
-"""Compiles a GPU kernel with the NVRTC that every CUDA build of torch carries. It needs no GPU."""
+"""Compiles a GPU kernel with the NVRTC that every CUDA build of torch carries. It needs no GPU.
+
+The package cuda-bindings wraps NVRTC too, but only some of those builds depend on it.
+"""
 
 import ctypes
 import functools

@@ -449,7 +449,10 @@ def test_it_passes_for_the_function():
 def test_explain(device):
     x, weight, _ = operands(device)
     text = add2.fuse(lambda: (x.float().pow(2).cumsum(-1) + 1) * weight - 1).explain()
-    assert "kernel 2: _to_copy, pow" in text and "torch: cumsum, since it is not pointwise" in text
+    assert (
+        "kernel 2: _to_copy, pow" in text
+        and "torch: cumsum, since add2 has no kernel for it" in text
+    )
     before = x.clone()
     assert "move 1,920 bytes, against 3,840 in eager" in add2.fuse(
         lambda x: x.mul_(2).add_(1)
@@ -473,7 +476,7 @@ def test_explain_copies_its_arguments_deeply_and_counts_every_layer(device):
     assert lines[0].startswith("kernel 1: mul, add (2 in, 1 out, 30 times, saves 1,920 bytes)")
     assert lines[0].endswith(f"at test_functions.py:{layers.__code__.co_firstlineno + 2}")
     assert lines[1:] == [
-        "torch: flip x30, randperm, since it is not pointwise",
+        "torch: flip x30, randperm, since add2 has no kernel for it",
         "1 kernel. The recorded calls move 2,880 bytes, against 4,800 in eager.",
     ]
 

@@ -77,7 +77,7 @@ def test_the_counts_and_the_profiler_show_what_was_ours(device):
     a + b
     counts = add2.stats(reset=True)
     assert (counts["add"].taken, counts["add"].left, counts["mul"]) == (4, 1, (0, 0))
-    assert str(counts).split()[:6] == ["add2", "taken", "left", "add", "4", "1"]
+    assert "ran 4 of 5 calls: add (4)" in str(counts)
     assert not any(map(any, add2.stats().values()))
 
 
@@ -165,7 +165,7 @@ def test_run(as_module, program):
         env={**os.environ, "PYTHONPATH": path},
     )
     assert (done.returncode, done.stdout) == (3, "__main__ ['--verify', '-h'] True 6.0\n")
-    assert re.search(r"\nmul +1 +0\n", done.stderr) and "\nadd " not in done.stderr
+    assert re.search(r"calls: .*mul \(1\)", done.stderr) and "add (" not in done.stderr
 
 
 def test_run_is_python_itself(tmp_path):
