@@ -22,16 +22,14 @@ def _release(package: str) -> tuple[int, ...]:
 
 
 def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:
-    setuptools = _release("setuptools")
-    can_build_wheels = setuptools >= (70, 1) or (setuptools >= (64,) and _release("wheel"))
-    return [] if can_build_wheels else ["setuptools>=70.1"]
+    return [] if _release("setuptools") >= (70, 1) else ["setuptools>=70.1"]
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     missing = get_requires_for_build_sdist()
     if not shutil.which("ninja"):
         missing.append("ninja")
-    if not _release("numpy"):  # setup.py imports the add2 that it has built.
+    if not _release("numpy"):  # Importing torch warns without it.
         missing.append("numpy")
     if not _release("torch"):
         # The torch to come is a CUDA build on Linux, and there is no second chance to ask for nvcc.
