@@ -82,8 +82,8 @@ class Effect(enum.Enum):
     RUNS_BACKWARD = 5
 
 class Reason(enum.Enum):
-    NOT_POINTWISE = 0
-    NOT_EXACT = 1
+    NO_RULE = 0
+    DECLINED = 1
     ALONE = 2
     OVERLAPPING = 3
 

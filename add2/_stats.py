@@ -33,8 +33,8 @@ class Stats(dict[str, Counts]):
 
 def why_left(reason: "C.Reason") -> str:
     return {
-        C.Reason.NOT_POINTWISE: "add2 has no kernel for it",
-        C.Reason.NOT_EXACT: "for these arguments add2 has no faster kernel with the same results",
+        C.Reason.NO_RULE: "add2 has no kernel for it",
+        C.Reason.DECLINED: "for these arguments add2 has no faster kernel with the same results",
         C.Reason.ALONE: "there is nothing to fuse it with",
         C.Reason.OVERLAPPING: "its operands overlap",
     }[reason]

@@ -23,7 +23,8 @@ class Channels {
     const auto has_strides = [&](const auto& strides) {
       return x.strides() == at::IntArrayRef(strides);
     };
-    if (count < 2 || (area == 1 && x.dim() > 2)) return std::nullopt;
+    // Our kernels count in floats.
+    if (count < 2 || count > 1 << 24 || (area == 1 && x.dim() > 2)) return std::nullopt;
     if (x.dim() > 2 && has_strides(c10::contiguous_strides(x.sizes())))
       return Channels(x, {x.size(0), x.size(1), area}, /*are_last=*/false);
     // torch has yet another kernel for a video whose channels come last.

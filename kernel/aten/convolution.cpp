@@ -104,6 +104,7 @@ Tensor original_of(const Tensor& x) {
   const Tensor original = source->layout.on(source->node->storage);
   const bool fits = original.dtype() == x.dtype() && original.sizes() == x.sizes() &&
                     original.is_contiguous(channels_last(x)) && is_aligned(original, kAlignment);
+  if (fits) step.note_gain();
   return fits ? original : Tensor();
 }
 
@@ -134,46 +135,113 @@ Tensor pool_pairs(Tensor pooled) {
   return pooled;
 }
 
+// What the forward and the backward operator share. Each has the stride, the padding, the dilation,
+// `transposed`, the output's padding and the groups in a row, from argument `first` on.
+struct Convolution {
+  Convolution(const Lowering& l, int input, int first)
+      : x(l.tensor(input)),
+        weight(l.tensor(input + 1)),
+        stride(l.arguments[first].toDimVector()),
+        padding(l.arguments[first + 1].toDimVector()),
+        dilation(l.arguments[first + 2].toDimVector()),
+        output_padding(l.arguments[first + 4].toDimVector()),
+        is_plain(!l.arguments[first + 3].toBool() && l.arguments[first + 5].toInt() == 1) {}
+
+  bool gains_from_channels_last() const {
+    if (!is_plain || is_small(x) || !is_planar(x) || !is_planar(weight) ||
+        !c10::isReducedFloatingType(x.scalar_type()) || weight.dtype() != x.dtype() ||
+        weight.device() != x.device() || weight.dim() != x.dim() || weight.size(1) != x.size(1))
+      return false;
+    const int64_t terms = weight.numel() / weight.size(0);
+    if (dilation.empty() || dilation.back() < 1 || terms < kFewestTerms ||
+        !at::globalContext().userEnabledCuDNN())
+      return false;
+    // Only a large one is worth a transposition. One that is a matrix product in either layout
+    // never is.
+    const bool is_product = terms == x.size(1) && c10::multiply_integers(stride) == 1;
+    return !(is_product || is_small(x, /*millions=*/8)) || comes_channels_last(x);
+  }
+
+  // cuDNN chooses a kernel for each layout by all of this, and torch keeps it for the thread.
+  // The two mostly add in one order.
+  Lowering::Regime regime(int64_t options) const {
+    const at::Context& context = at::globalContext();
+    Lowering::Regime all{options, context.deterministicCuDNN(), context.deterministicAlgorithms(),
+                         context.allowTF32CuDNN(at::Float32Op::CONV), thread_number()};
+    for (const at::IntArrayRef part : std::initializer_list<at::IntArrayRef>{
+             x.sizes(), weight.sizes(), stride, padding, dilation}) {
+      all.push_back(part.size());
+      all.append(part.begin(), part.end());
+    }
+    return all;
+  }
+
+  const Tensor &x, &weight;
+  const at::DimVector stride, padding, dilation, output_padding;
+  const bool is_plain;
+};
+
+// The input's gradient is a sum over the filters, and the weight's a sum over the batch. The terms
+// of both cancel here.
+torch::jit::Stack telling_gradients(const Lowering& l) {
+  const auto symmetric = [](Tensor values, int dim) { return values.add_(values.flip(dim)); };
+  torch::jit::Stack stack = l.arguments.vec();
+  stack[0] = symmetric(cancelling_values(l.tensor(0).sizes(), l.tensor(0), 0, /*dims=*/0), 1);
+  stack[1] = symmetric(spread_values(l.tensor(1).sizes(), l.tensor(1), 1), 0);
+  stack[2] = cancelling_values(l.tensor(2).sizes(), l.tensor(2), 2, /*dims=*/0);
+  return stack;
+}
+
 }  // namespace
 
 // convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
 bool convolution(Lowering& l) {
-  const Tensor &x = l.tensor(0), &weight = l.tensor(1);
-  if (!is_planar(x) || !is_planar(weight) || !c10::isReducedFloatingType(x.scalar_type()) ||
-      weight.dtype() != x.dtype() || weight.device() != x.device() || weight.dim() != x.dim() ||
-      weight.size(1) != x.size(1) || (l.has(2) && !is_bias(l.tensor(2), weight)))
+  const Convolution call(l, 0, 3);
+  if (!call.gains_from_channels_last() || (l.has(2) && !is_bias(l.tensor(2), call.weight)))
     return false;
-  const at::Context& context = at::globalContext();
-  const at::DimVector stride = l.arguments[3].toDimVector(),
-                      dilation = l.arguments[5].toDimVector();
-  const int64_t terms = weight.numel() / weight.size(0);
-  if (l.arguments[6].toBool() || l.arguments[8].toInt() != 1 || dilation.empty() ||
-      dilation.back() < 1 || terms < kFewestTerms || !context.userEnabledCuDNN() || is_small(x))
-    return false;
-  // Only a large one is worth a transposition. One that is a matrix product in either layout
-  // never is.
-  const bool is_product = terms == x.size(1) && c10::multiply_integers(stride) == 1;
-  if ((is_product || is_small(x, /*millions=*/8)) && !comes_channels_last(x)) return false;
-
-  // cuDNN chooses a kernel for each layout by all of this, and torch keeps it for the thread.
-  // The two mostly add in one order.
-  Lowering::Regime regime{l.has(2), context.deterministicCuDNN(), context.deterministicAlgorithms(),
-                          context.allowTF32CuDNN(at::Float32Op::CONV), thread_number()};
-  for (const at::DimVector& part : {at::DimVector(x.sizes()), at::DimVector(weight.sizes()), stride,
-                                    l.arguments[4].toDimVector(), dilation}) {
-    regime.push_back(part.size());
-    regime.insert(regime.end(), part.begin(), part.end());
-  }
-  const auto probe = [&] { return telling_images(l, 4 * weight.size(-1) * dilation.back()); };
-  if (!l.is_verified(regime, probe, /*is_expected=*/true)) return false;
-  const Tensor input = stored_channels_last(x);
+  const auto probe = [&] {
+    return telling_images(l, 4 * call.weight.size(-1) * call.dilation.back());
+  };
+  if (!l.is_verified(call.regime(l.has(2)), probe, /*is_expected=*/true)) return false;
+  const Tensor input = stored_channels_last(call.x);
   return l.finish({recorded([&] {
-    const Tensor y = at::convolution(input, weight.contiguous(channels_last(x)), {}, stride,
-                                     l.arguments[4].toDimVector(), dilation, /*transposed=*/false,
-                                     l.arguments[7].toDimVector(), /*groups=*/1);
+    const Tensor y = at::convolution(input, call.weight.contiguous(channels_last(input)), {},
+                                     call.stride, call.padding, call.dilation, /*transposed=*/false,
+                                     call.output_padding, /*groups=*/1);
     const Tensor planar = y.clone(at::MemoryFormat::Contiguous);
     return l.has(2) ? planar.add_(per_channel(l.tensor(2), y)) : planar;
   })});
+}
+
+// convolution_backward(grad, input, weight, bias_sizes, stride, ..., groups, wanted)
+bool convolution_backward(Lowering& l) {
+  constexpr int64_t kFewestSamples = 2;  // The probe's terms cancel between the samples.
+  const Tensor& grad = l.tensor(0);
+  const Convolution call(l, 1, 4);
+  const c10::List<bool> wanted = l.arguments[10].toBoolList();
+  const bool of_input = wanted[0], of_weight = wanted[1], of_bias = wanted[2];
+  if (!call.gains_from_channels_last() || !is_planar(grad) || grad.dtype() != call.x.dtype() ||
+      grad.device() != call.x.device() || grad.dim() != call.x.dim() ||
+      grad.size(0) < kFewestSamples || grad.size(1) < kFewestTerms || !(of_input || of_weight) ||
+      !l.is_verified(
+          call.regime(of_input + 2 * of_weight + 4 * of_bias), [&] { return telling_gradients(l); },
+          /*is_expected=*/true))
+    return false;
+  const Tensor input = stored_channels_last(call.x);
+  return recorded([&] {
+    const at::MemoryFormat format = channels_last(input);
+    const auto [to_input, to_weight, none] = at::convolution_backward(
+        grad.contiguous(format), input, call.weight.contiguous(format), std::nullopt, call.stride,
+        call.padding, call.dilation,
+        /*transposed=*/false, call.output_padding, /*groups=*/1, {of_input, of_weight, false});
+    const auto planar = [](const Tensor& x) {
+      return x.defined() ? x.clone(at::MemoryFormat::Contiguous) : x;
+    };
+    const at::DimVector but_channels =
+        grad.dim() == 4 ? at::DimVector{0, 2, 3} : at::DimVector{0, 2, 3, 4};
+    return l.finish(
+        {planar(to_input), planar(to_weight), of_bias ? grad.sum(but_channels) : Tensor()});
+  });
 }
 
 // max_pool2d(self, kernel_size, stride, padding, dilation, ceil_mode)

@@ -153,6 +153,8 @@ bool Lowering::verdict_on(Regime regime, c10::function_ref<torch::jit::Stack()> 
   if (postponed_at == kernels.changes()) return false;
   Tape::get().run({});  // The program's own steps must not run inside the check.
   if (!is_capturing(first.device())) postponed_at = kernels.changes();
+  const auto on_verdict =
+      c10::make_scope_exit([&known = verdict] { Path::epoch += known.agrees(); });
   return verdict.settle(
       first.device(), [&] { return complaint_about(probe(), torchs); }, is_expected);
 }

@@ -67,7 +67,9 @@ Value before_widening(const Value& x) {
   widened.dtype = at::kFloat, widened.offset = 0;
   const uintptr_t base = source->node->step ? 0 : uintptr_t(source->node->storage.data());
   const bool is_aligned = (base + source->layout.begin()) % cuda::kPackBytes == 0;
-  return is_aligned && widened.is_same(step->result) ? viewed(*source, x.layout.sizes) : x;
+  if (!is_aligned || !widened.is_same(step->result)) return x;
+  step->note_gain();
+  return viewed(*source, x.layout.sizes);
 }
 
 bool long_softmax(Lowering& l, Softmax kind, bool widens) {

@@ -274,7 +274,8 @@ const Rule kRules[] = {
     {"native_batch_norm", lower::batch_norm},
     {"native_batch_norm_backward", lower::batch_norm_backward},
 
-    {"convolution", lower::convolution, kAboveAutograd},
+    {"convolution", lower::convolution},
+    {"convolution_backward", lower::convolution_backward},
     {"max_pool2d", lower::max_pool, kAboveAutograd},
 };
 

@@ -24,8 +24,8 @@ py::class_<Class> local(py::handle scope, const char* name) {
 
 void bind_log(py::module_& module) {
   py::enum_<Log::Left::Reason>(module, "Reason", py::module_local())
-      .value("NOT_POINTWISE", Log::Left::Reason::NotPointwise)
-      .value("NOT_EXACT", Log::Left::Reason::NotExact)
+      .value("NO_RULE", Log::Left::Reason::NoRule)
+      .value("DECLINED", Log::Left::Reason::Declined)
       .value("ALONE", Log::Left::Reason::Alone)
       .value("OVERLAPPING", Log::Left::Reason::Overlapping);
   local<Log::Left>(module, "Left")

@@ -13,9 +13,8 @@ namespace {
 
 enum class Role {
   Other,
-  Composite,    // It calls other operators, and touches no element itself.
-  Blind,        // It looks at no element of its arguments.
-  Convolution,  // It adds its bias with an operator, which is worth hearing of.
+  Composite,  // It calls other operators, and touches no element itself.
+  Blind,      // It looks at no element of its arguments.
   Step,
 };
 
@@ -23,6 +22,7 @@ struct Operator : Overload {
   using Overload::Overload;
 
   Role role = Role::Other;
+  bool is_convolution = (name_of(op) == "convolution" || name_of(op) == "_convolution") && !writes;
   mutable LeftCalls left;
   // A kernel under this key works the keys out anew, and would drop ours.
   c10::DispatchKeySet skipped = {};
@@ -43,8 +43,6 @@ Role role_of(const Overload& overload) {
     return Role::Composite;
   if (!overload.writes && (is_like || name.rfind("new_", 0) == 0 || name.rfind("empty", 0) == 0))
     return Role::Blind;
-  if (!overload.writes && (name == "convolution" || name == "_convolution"))
-    return Role::Convolution;
   return overload.lower ? Role::Step : Role::Other;
 }
 
@@ -71,7 +69,10 @@ struct Survey {
   bool concerns_autograd = false;  // If not, the call is spared the way down.
 };
 
-bool has_large_bias(Arguments arguments) {
+// A convolution adds its bias with an operator, which is then worth hearing of.
+bool has_large_bias(const Operator& known, const torch::jit::Stack& stack) {
+  if (!known.is_convolution) return false;
+  const Arguments arguments = arguments_of(known.op, stack);
   const Tensor& input = arguments[0].toTensor();
   return arguments[2].isTensor() && arguments[2].toTensor().defined() && input.is_cuda() &&
          input.numel() > cuda::tuning::kCompiledAbove / 4;
@@ -109,7 +110,7 @@ void flush_for(const c10::OperatorHandle& op, const Operator* known, const torch
   if (!log || !Call::here()) return;
   const bool has_rule = known && known->role == Role::Step;
   log->left.push_back(
-      {name_of(op), has_rule ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise});
+      {name_of(op), has_rule ? Log::Left::Reason::Declined : Log::Left::Reason::NoRule});
 }
 
 void read_cpu_scalar(const Rule& rule, c10::IValue* arguments) {
@@ -182,8 +183,7 @@ void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   // A blind operator's result may be one more input that a pending step keeps alive.
   known->role == Role::Blind ? flush_for_arguments({}, 0)
                              : flush_for(op, known, *stack, known->role == Role::Step && !is_tried);
-  if (known->role == Role::Convolution && has_large_bias(arguments_of(op, *stack)))
-    return op.redispatchBoxed(keys, stack);
+  if (has_large_bias(*known, *stack)) return op.redispatchBoxed(keys, stack);
   const Watching paused(false);
   run_kernel(op, keys, stack, is_tried);
 }
@@ -194,7 +194,9 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   const Operator& known = *operator_of(op);
   if (put_on_tape(known, *stack, keys.has(c10::DispatchKey::CUDA))) return;
   flush_for(op, &known, *stack);
-  run_kernel(op, keys.remove(kLowKey) | known.skipped, stack, /*adopts=*/true);
+  keys = keys.remove(kLowKey) | known.skipped;
+  if (has_large_bias(known, *stack)) return Watching(true), op.redispatchBoxed(keys, stack);
+  run_kernel(op, keys, stack, /*adopts=*/true);
 }
 
 class Registrations {
@@ -249,7 +251,7 @@ py::list left_calls(bool resets) {
     LeftCalls& left = known->left;
     if (!left.samples) continue;
     const auto reason =
-        known->role == Role::Step ? Log::Left::Reason::NotExact : Log::Left::Reason::NotPointwise;
+        known->role == Role::Step ? Log::Left::Reason::Declined : Log::Left::Reason::NoRule;
     all.append(py::make_tuple(name_of(known->op), reason, left.calls.load(),
                               left.sampled_bytes / left.samples, left.line));
     if (resets)

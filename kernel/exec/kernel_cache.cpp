@@ -101,7 +101,7 @@ void KernelCache::check_compiled() {
       return job->check ? job->check(job->program, job->route, job->device) : "";
     });
     py::gil_scoped_acquire(), job->future.dec_ref();
-    job = jobs_.erase(job), ++changes_;
+    job = jobs_.erase(job), ++changes_, ++Path::epoch;
   }
 }
 

@@ -20,7 +20,7 @@ struct Log {
 
   // A call that torch ran.
   struct Left {
-    enum class Reason { NotPointwise, NotExact, Alone, Overlapping };
+    enum class Reason { NoRule, Declined, Alone, Overlapping };
 
     std::string name;
     Reason reason;

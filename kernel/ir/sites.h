@@ -44,7 +44,11 @@ inline thread_local Site* current_site = nullptr;
 // The operators that a call or a backward pass has made so far. They identify the next one's site.
 class Path {
  public:
-  explicit Path(const void* origin = nullptr) : hash_(mixed(0, origin)) {}
+  explicit Path(const void* origin = nullptr)
+      : hash_(mixed(epoch.load(std::memory_order_relaxed), origin)) {}
+
+  // A new kernel or verdict can give any operator something to fuse with, so it starts a new epoch.
+  static inline std::atomic<uint64_t> epoch{0};
 
   // Null for the first few operators: short programs lose little, and their paths are all alike.
   Site* advance(const void* op) {

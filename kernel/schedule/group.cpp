@@ -38,7 +38,7 @@ FusionGroup::FusionGroup(const Domain& domain, Style style) : sizes(domain.sizes
   if (reduces() || has_iota) {
     if (!reduces() && !is_widened) sort_dims(), lengthen_rows();
     has_rows() ? lay_out_rows() : void(obstacle = {Obstacle::Cure::Store, rowless});
-  } else if (gains_from_rows(domain) && has_rows() && row_width() > 1) {
+  } else if (gains_from_rows(domain)) {
     lay_out_rows();
   } else {
     pair_up(inputs, Instruction::Kind::Load), pair_up(outputs, Instruction::Kind::Store);
@@ -113,9 +113,10 @@ bool FusionGroup::has_rows() const {
 }
 
 // The pointwise routes would fetch a row's statistics for each pack, and a float among them would
-// halve the packs of 16-bit operands.
+// halve the packs of 16-bit operands. Where rows are no whole packs, as in a vocabulary of odd
+// size, those routes would even fetch them for each element.
 bool FusionGroup::gains_from_rows(const Domain& domain) {
-  constexpr int64_t kShortest = 64;
+  constexpr int64_t kShortest = 64, kShortestRagged = 1024;
   const auto is_statistic = [&](const Access& x) {
     return x.dtype == at::kFloat && x.strides.back() == 0 && sizes.size() > 1 && !is_per_column(x);
   };
@@ -124,7 +125,7 @@ bool FusionGroup::gains_from_rows(const Domain& domain) {
       std::none_of(inputs.begin(), inputs.end(), is_statistic))
     return false;
   lengthen_rows();
-  return sizes.back() >= kShortest;
+  return has_rows() && sizes.back() >= (row_width() > 1 ? kShortest : kShortestRagged);
 }
 
 // Puts the dimensions in the order of the first output's memory, and drops those of size 1.

@@ -7,10 +7,11 @@ from torch.nn import functional as F
 
 import add2
 from outsiders import in_a_thread
-from reduction_support import assert_as_eager
+from reduction_support import assert_as_eager, outcome
 from support import (
     as_eager,
     assert_same,
+    gpu_kernels,
     kernels_run,
     label,
     operators_run,
@@ -70,14 +71,29 @@ def test_a_convolution_has_eagers_bits_in_whichever_layout(shape, filters, optio
         lambda x, w: F.conv2d(x * 2, w[..., :1, :1].contiguous()) * 2,
         lambda x, w: F.conv2d(x * 2, w[:, :32].contiguous(), groups=2) * 2,
         lambda x, w: F.conv_transpose2d(x * 2, w) * 2,
-        lambda x, w: F.conv2d(x * 2, w.detach().requires_grad_()).detach() * 2,
         lambda x, w: F.conv2d(x.view(-1)[8 : 8 + x[1:].numel()].view_as(x[1:]), w) * 2,
     ],
-    ids=["float32", "small", "product", "groups", "transposed", "gradient", "misaligned"],
+    ids=["float32", "small", "product", "groups", "transposed", "misaligned"],
 )
 def test_other_convolutions_keep_their_layout(function):
     x, w = (random(x, torch.bfloat16, "cuda") for x in ((48, 64, 56, 56), (64, 64, 3, 3)))
     assert not is_transposed(function, x, w)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+def test_the_gradients_of_a_convolution_run_with_the_channels_last_too(frozen, dtype):
+    def function(x, w, b):
+        return F.conv2d(F.silu(x), w, b, padding=1).tanh()
+
+    shapes = (16, 128, 64, 64), (128, 128, 3, 3), (128,)
+    inputs = [random(x, dtype, "cuda").requires_grad_(i != frozen) for i, x in enumerate(shapes)]
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert is_transposed(function, *inputs)
+        kernels = gpu_kernels(lambda: outcome(add2.fuse(function), inputs))
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert not [name for name in kernels if "nchwToNhwc" in name]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -67,8 +67,9 @@ def assert_optimizes_as_eager(make, device, fused="", gradients=draw_gradients):
 
 
 def assert_no_list_was_left(log):
-    # The step counts are on the CPU, where torch increments them with _foreach_add_.
-    left = {x.name for x in log.left if x.name.startswith("_foreach")} - {"_foreach_add_"}
+    # The step counts are on the CPU, where torch increments them. So are NAdam's products.
+    left = {x.name for x in log.left if x.name.startswith("_foreach")}
+    left -= {"_foreach_add_", "_foreach_mul_"}
     assert not left, f"Not fused: {sorted(left)}. {described(log)}"
 
 
@@ -275,7 +276,7 @@ def test_shared_memory(kind, device):
         if kind == "weight as gradient":  # Eager reads it after its decay and before its update.
             weights[1].grad = weights[0].detach()
 
-    fused = "" if kind == "weight as gradient" else ADAM
+    fused = "" if "gradient" in kind else ADAM
     assert_optimizes_as_eager(make, device, fused, gradients)
 
 

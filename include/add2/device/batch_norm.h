@@ -15,7 +15,7 @@ struct BatchMoments {
   // `spread` is the squared distance of the means times both counts, and `sum` that of all terms.
   ADD2_FN void merge(const BatchMoments& other, float spread, float sum) {
     count += other.count;
-    const float inverse = 1 / std::fmax(count, 1.f);
+    const float inverse = easy_reciprocal(std::fmax(count, 1.f));
     squares = rounded_sum(squares, std::fma(spread, inverse, other.squares));
     mean = rounded_product(sum, inverse);
   }
@@ -69,10 +69,16 @@ struct ContiguousMoments {
 
 struct ChannelsLastMoments {
   struct State : BatchMoments {
-    ADD2_FN void push(const Tuple<float>& terms) {
-      const float x = terms.first, deviation = x - mean;
-      mean = std::fma(deviation, easy_reciprocal(++count), mean);
-      squares = rounded_sum(squares, rounded_product(deviation, x - mean));
+    template <int N, class TermsAt>
+    static ADD2_FN void push_each(State (&states)[N], const TermsAt& terms_at) {
+      const float count = states[0].count + 1, inverse = easy_reciprocal(count);
+      ADD2_UNROLL
+      for (int j = 0; j < N; ++j) {
+        State& own = states[j];
+        const float x = terms_at(j).first, deviation = x - own.mean;
+        own.mean = std::fma(deviation, inverse, own.mean), own.count = count;
+        own.squares = rounded_sum(own.squares, rounded_product(deviation, x - own.mean));
+      }
     }
 
     // Past the last row torch pushes a zero with no weight, which still turns infinities to NaN.

@@ -40,8 +40,7 @@ __global__ void __launch_bounds__(4 * Height * Lanes)
   ADD2_UNROLL
   for (int j = 0; j < Width; ++j) states[j] = words.source.start(column + j);
   const auto take = [&](const Pack& pack) {
-    ADD2_UNROLL
-    for (int j = 0; j < Width; ++j) states[j].push(pack.terms(program, j));
+    State::push_each(states, [&](int j) { return pack.terms(program, j); });
   };
   const bool ends_early = rows % step != 0 && row >= rows % step;
   for (; row < rows; row += kInFlight * step) {

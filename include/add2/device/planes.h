@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(Threads / Width)
                  const __grid_constant__ Program program) {
   using State = typename Source::State;
   using Pack = TermPack<Program, Width, /*Along=*/2>;
-  constexpr int kInFlight = Pack::in_flight(/*registers=*/32, /*most=*/16);
+  constexpr int kInFlight = Pack::in_flight(/*registers=*/32, /*most=*/24);
   const uint32_t batch = inputs.size[0], area = inputs.size[2], width = words.width;
   const uint32_t channel = blockIdx.x, played = threadIdx.x * Width, x = played % width;
   uint32_t sample = x < area ? played / width : batch, position = x;
@@ -63,14 +63,17 @@ __global__ void __launch_bounds__(Threads / Width)
     int next_count = 0;
     ADD2_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      if (sample < batch) next[i].load(inputs, sample, channel, position), ++next_count;
+      if (sample >= batch) break;
+      next[i].load(inputs, sample, channel, position), ++next_count;
       if ((position += width) >= area) position = x, sample += lines;
     }
     ADD2_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      if (i < count) State::push_each(states, [&](int j) { return run[i].terms(program, j); });
-      run[i] = next[i];
+      if (i >= count) break;
+      State::push_each(states, [&](int j) { return run[i].terms(program, j); });
     }
+    ADD2_UNROLL
+    for (int i = 0; i < kInFlight; ++i) run[i] = next[i];
     count = next_count;
   } while (count > 0);
 

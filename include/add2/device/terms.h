@@ -3,9 +3,9 @@
 // from its inputs, so the pointwise work before a reduction needs no pass of its own.
 //
 // Such a kernel's first argument is a struct of 8-byte members, which the host fills word by word.
-// Two policies make up most of it. The Source says how terms are added: it has a State with push()
-// and absorb(), and start(i) gives the empty State of result i. The Sink's store(i, state) writes
-// that result.
+// Two policies make up most of it. The Source says how terms are added: it has a State with
+// push_each() and absorb(), and start(i) gives the empty State of result i. The Sink's store(i,
+// state) writes that result.
 #pragma once
 
 #include "add2/device/orders.h"
@@ -107,6 +107,13 @@ __device__ __forceinline__ void halve_rows(State* table, uint32_t height, uint32
 struct PlainSum {
   struct State : Sum {
     ADD2_FN void push(const Tuple<float>& terms) { Sum::push(terms.first, {}); }
+
+    template <int N, class TermsAt>
+    static ADD2_FN void push_each(State (&states)[N], const TermsAt& terms_at) {
+      ADD2_UNROLL
+      for (int j = 0; j < N; ++j) states[j].push(terms_at(j));
+    }
+
     ADD2_FN void skip() {}
     ADD2_FN void fold(State other) { absorb(other); }
   };
