@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._extension import C
 from ._fused import FusedModel, engine, never_compile
+from ._stats import fused_calls
 
 # In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
 _FLAG = "_add2_fused"
@@ -47,15 +48,17 @@ class _FusedCall:
         if self.regions and not _thread.is_unfused and get_eval_frame_callback() is None:
             is_flagged = self.replays_every_module or _REPLAY_FLAG in module.__dict__
             if call := self.regions.call_of(module, is_flagged):
-                return call if C.fuse_is_recording() else functools.partial(_call_fused, call)
+                is_nested = C.fuse_is_recording()
+                return call if is_nested else functools.partial(_call_fused, type(module), call)
         if C.fuse_is_recording():
             return None
         if (_FLAG not in module.__dict__ and not self.covers_every_module) or _thread.is_unfused:
             return None
-        return functools.partial(_call_fused, module._call_impl)
+        return functools.partial(_call_fused, type(module), module._call_impl)
 
 
-def _call_fused(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_fused(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    fused_calls[kind.__name__] += 1
     return engine().call_model(call, args, kwargs)
 
 

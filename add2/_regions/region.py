@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from .._replay import cache, casts, recording
+from .._replay import cache, casts, engine, recording
 from .._replay.counters import WARMING_UP, Counts, NotReplayable, Reason, counts_of
 from .._replay.replayed import Replayed, find_interception, hint
 from . import choice
@@ -34,7 +34,7 @@ _MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's
 _RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
 _USES_THAT_PAY = 8
 _MAX_TRIES = 2  # Blocks of one class that fail in the same way speak for the others.
-_CALLS_CHECKED_FOR_OLD_CASTS = 5  # From then on `Replayed` looks for them.
+_CALLS_WATCHED = 5  # For their use of autocast, before the region has a trace.
 _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
 
 _GLOBAL_HOOKS = Reason("a hook is registered for all modules")
@@ -110,6 +110,10 @@ def _counts_of(kind: type[nn.Module]) -> Counts:
     return counts_of(kind.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
 
 
+def _cached_weights_of(module: nn.Module) -> list["weakref.ref[Tensor]"]:
+    return [weakref.ref(x) for x in module.parameters() if casts.may_be_cached(x)]
+
+
 def _device_of(module: nn.Module, values: tuple[Any, ...]) -> torch.device | None:
     devices = (x.device for x in (*values, *module.parameters()) if isinstance(x, Tensor))
     return next(filter(recording.supports, devices), None)
@@ -127,23 +131,26 @@ class Region:
         self._histories: dict[Hashable, _History] = {}
         self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
         self._inner: Set[int] = frozenset()  # The regions that take over where this one cannot.
-        self._waste = self._version_count = self._calls_checked = 0
-        self._has_old_casts = False
+        self._waste = self._version_count = self._python_calls = 0
+        self._create_graph = engine.CreateGraphWatch()
+        self._refusal: Reason | None = None
+        self._weights: list[weakref.ref[Tensor]] = []  # Those whose casts autocast would keep.
         # These are known once there is a trace.
         self._device: torch.device | None = None
-        self._weights: set[int] = set()
         self._largest_size = 1
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_small is None:
             self._is_small = self.is_block or choice.is_small(module)
-            if not self._is_small:
+            if self._is_small:
+                self._weights = _cached_weights_of(module)
+            else:
                 self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=True)))
         if not self._is_small and not self.is_block:
             return self._run_python(module, args, kwargs)
         # Some releases of Dynamo do not guard against global hooks.
-        reason = _GLOBAL_HOOKS if _has_any_global_hook() else find_interception()
-        if reason := reason or self._find_old_casts(module):
+        reason = _GLOBAL_HOOKS if _has_any_global_hook() else self._refusal
+        if reason := reason or find_interception(self._create_graph):
             self._counts.not_replayed[reason] += 1
             return self._run_python(module, args, kwargs)
 
@@ -159,15 +166,6 @@ class Region:
             return self._run_without_version(history, signature, module, args, kwargs)
         finally:
             self._counts.not_replayed[history.reason] += 1
-
-    def _find_old_casts(self, module: nn.Module) -> Reason | None:
-        """This has to be found in the first calls, since a replay does not keep the old casts."""
-        if self._calls_checked < _CALLS_CHECKED_FOR_OLD_CASTS:
-            self._calls_checked += 1
-            weights = list(filter(casts.may_be_cached, module.parameters()))
-            block = weights and casts.Block.current(weights[0].device)
-            self._has_old_casts |= bool(block and block.has_old_casts(self, weights))
-        return casts.HAS_OLD_CASTS if self._has_old_casts else None
 
     def _add_history(self, signature: Hashable) -> _History:
         if len(self._histories) >= _MAX_SIGNATURES:
@@ -191,8 +189,7 @@ class Region:
         outer, thread.regions = thread.regions, frozenset() if watch else self._inner
         call = functools.partial(module._call_impl, *args, **kwargs)
         try:
-            block = self._device and casts.Block.current(self._device)
-            with block.real_call(self._weights) if block else contextlib.nullcontext():
+            with self._using_autocasts_cache():
                 return watch(call) if watch else call()
         except torch.OutOfMemoryError:
             # The Python may have had side effects, so only the program can decide to try again.
@@ -201,6 +198,21 @@ class Region:
             raise
         finally:
             thread.regions = outer
+
+    def _using_autocasts_cache(self) -> contextlib.AbstractContextManager[None]:
+        """A region whose shapes never repeat soon stops paying for this."""
+        self._python_calls += 1
+        is_watched = self._version_count or self._python_calls <= _CALLS_WATCHED
+        references = self._weights if is_watched else ()
+        weights = [x for reference in references if (x := reference()) is not None]
+        if not weights or not (block := casts.Block.current(weights[0].device)):
+            return contextlib.nullcontext()
+        if block.has_old_casts(weights):
+            self._refusal = casts.HAS_OLD_CASTS
+        if self._version_count:
+            return block.real_call(weights)
+        block.cached.update(map(id, weights))
+        return contextlib.nullcontext()
 
     def _run_without_version(
         self, history: _History, signature: Hashable, module: nn.Module, args: Any, kwargs: Any
@@ -247,6 +259,7 @@ class Region:
 
     def _descend(self, module: nn.Module) -> None:
         self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=False)))
+        self._python_calls += _CALLS_WATCHED  # The inner regions watch their own weights.
 
     def _add_version(
         self,
@@ -289,7 +302,7 @@ class Region:
         self._version_count += 1
         self._largest_size = max(self._largest_size, _size_of(args, kwargs))
         self._device = trace.graph.device
-        self._weights = {id(x) for x in module.parameters()}
+        self._weights = _cached_weights_of(module)
 
 
 def call_of(module: nn.Module, is_flagged: bool) -> Callable[..., Any] | None:

@@ -17,6 +17,8 @@ from .recording import Pool, Purpose
 Given: TypeAlias = Sequence[Tensor | None]  # The gradient of each output.
 Found: TypeAlias = list[list[Tensor]]  # For each source, its gradient or those of its uses.
 
+_FIRST_SEGMENT_TENSORS = 3  # A gradient, the one that is made from it, and one that waits.
+
 
 def regrouped(flat: Sequence[Tensor], lengths: Sequence[int]) -> Found:
     items = iter(flat)
@@ -65,14 +67,19 @@ class BackwardGraph:
         graph: InnerGraph,
         given: Given,
         apart: Sequence[bool],
-        device: torch.device,
+        forward_pool: Pool,
         has_custom_operators: bool,
     ) -> None:
         def call() -> tuple[dict[int, Tensor], Found]:
+            if not self.pool.bytes:
+                # The last layers come first, and in a CNN have the smallest tensors. The allocator
+                # can split one large segment for them, but could not join theirs for the others.
+                size = _FIRST_SEGMENT_TENSORS * forward_pool.largest_saved_bytes
+                torch.empty(size, dtype=torch.uint8, device=self.pool.device)
             seeds = {i: stand_in(x) for i, x in enumerate(given) if x is not None}
             return seeds, graph.gradients([(graph.roots[i], x) for i, x in seeds.items()], apart)
 
-        self.pool: Pool = recording.pool_for(Purpose.BACKWARD, device)
+        self.pool: Pool = recording.pool_for(Purpose.BACKWARD, forward_pool.device)
         self._graph, (seeds, found) = recording.record(call, self.pool, has_custom_operators)
         self._seeds = {i: distinct(borrowed(x)) for i, x in seeds.items()}
         # The gradient of a cast weight is widened on its way out, which saves a pass over it.

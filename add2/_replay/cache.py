@@ -40,6 +40,7 @@ class Record:
         self.trains = self.has_backward = False
         self.has_kernels = False  # Whether the last call needed nothing to be compiled.
         self.calls = self.replays = self.overflows = self.last_call = self.needed_bytes = 0
+        self.doubts: set[int] = set()  # The backward passes that showed a reason against a capture.
         self.threads: set[int] = set()
         self._cache = weakref.ref(cache)
         # The key holds these storages' addresses, which mean nothing once one of them is freed.

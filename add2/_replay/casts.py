@@ -2,14 +2,19 @@
 
 Their gradients are then summed in 16 bits, and the sum is widened once. A replay has casts of its
 own, so where several calls use a weight, each hands its sum on and only the earliest widens it.
+
+Two uses of the cache cannot be reproduced: a cast that is kept after its weight has changed, and a
+cast that is shared with code outside the call. A call that is seen with either is not replayed. If
+one first occurs after a replay, it is an error.
 """
 
+import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +26,11 @@ from .engine import Node
 from .flags import Contexts, autocast_depth
 
 HAS_OLD_CASTS = Reason("its weights change inside an autocast block")
+IS_CAST_OUTSIDE = Reason("code outside it uses one of its weights under autocast")
+
+# The latest calls that were not replayed: the sequence numbers of their nodes, and their weights.
+_real_calls: deque[tuple[range, set[int]]] = deque(maxlen=4096)
+_cast_outside: "weakref.WeakKeyDictionary[engine.Pass, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def is_cacheable(x: Tensor) -> bool:
@@ -49,14 +59,9 @@ def cached_cast(x: Tensor, dtype: torch.dtype) -> Node:
     return _use_under_autocast(x, dtype).next_functions[0][0]
 
 
-@dataclass
-class _Replays:
-    """Those that have cast one weight."""
-
-    weight: "weakref.ref[Tensor]"
+class _Replay(NamedTuple):
+    node: "weakref.ref[Node]"
     dtype: torch.dtype
-    nodes: list["weakref.ref[Node]"] = field(default_factory=list)
-    is_joined: bool = False  # Whether the cache's own cast hands its gradient on to them.
 
 
 class Block:
@@ -69,52 +74,63 @@ class Block:
         leaf = torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=True)
         cast = _use_under_autocast(leaf, torch.bfloat16)._saved_self
         self._witness = StorageWeakRef(cast.untyped_storage())
-        self._replays: dict[int, _Replays] = {}
+        self._versions: dict[int, int] = {}  # Of each weight at its first use.
+        self.cached: set[int] = set()  # The weights of calls that went through the cache.
+        self._replays: dict[int, tuple[_Replay, ...]] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}  # By backward pass and weight.
-        self._versions: dict[int, int] = {}  # By caller, the sum of its weights' versions.
         self.used_for_real: set[int] = set()  # No later call with these may be replayed.
-        self.spans: list[range] = []  # The sequence numbers of the nodes of graphs that ran fused.
         self.is_shared = False  # Whether a replay's weight has a second user.
 
     @classmethod
     def current(cls, device: torch.device) -> "Block | None":
-        """None if the cache does not outlive the call, or no gradient depends on it."""
-        if not torch.is_grad_enabled() or not torch.is_autocast_cache_enabled():
+        """None if the cache is off, or does not outlive the call."""
+        if not autocast_depth() and not torch.is_autocast_enabled(device.type):
             return None
-        if not torch.is_autocast_enabled(device.type) and not autocast_depth():
+        if not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
             return None
         if cls._latest is None or cls._latest._witness.expired():
             cls._latest = cls()
         return cls._latest
 
-    def has_old_casts(self, caller: object, weights: Iterable[Tensor]) -> bool:
-        """Whether a weight has changed since the caller's first call. The cache ignores that."""
-        versions = sum([x._version for x in weights])
-        return self._versions.setdefault(id(caller), versions) != versions
+    def has_old_casts(self, weights: Sequence[Tensor]) -> bool:
+        """Whether a weight has changed since its first use. The cache ignores that."""
+        first = self._versions.setdefault
+        changed = [id(x) for x in weights if first(id(x), version := x._version) != version]
+        if not self.cached.issuperset(changed):
+            raise RuntimeError(
+                "add2: a weight was changed inside an autocast block, after a replayed call had "
+                "used it. Eager mode would go on using its cast of the old weight, which a replay "
+                "does not keep. Leave the block before changing weights, or call "
+                "torch.clear_autocast_cache() after."
+            )
+        return bool(changed)
 
-    def add_replay(self, node: Node, weights: Iterable[tuple[Tensor, torch.dtype]]) -> None:
-        reference = weakref.ref(node)
-        for weight, dtype in weights:
-            replays = self._replays.get(id(weight))
-            if replays and replays.weight() is weight:
-                self.is_shared = True
-                replays.nodes.append(reference)
-            else:
-                self._replays[id(weight)] = _Replays(weakref.ref(weight), dtype, [reference])
+    def add_replay(self, node: Node, weights: Sequence[int], dtype: torch.dtype) -> None:
+        replay = (_Replay(weakref.ref(node), dtype),)
+        if self._replays.keys().isdisjoint(weights):
+            self._replays.update(dict.fromkeys(weights, replay))
+        else:
+            self.is_shared = True
+            self._replays.update({x: self._replays.get(x, ()) + replay for x in weights})
 
     @contextmanager
-    def real_call(self, weights: set[int]) -> Iterator[None]:
+    def real_call(self, weights: Sequence[Tensor]) -> Iterator[None]:
         """Around a call that is not replayed, and so uses the cache."""
-        for key in weights & self._replays.keys():
-            replays = self._replays[key]
-            if not replays.is_joined and (weight := replays.weight()) is not None:
-                replays.is_joined = self.is_shared = True
+        keys, first = set(map(id, weights)), torch._C._autograd._get_sequence_nr()
+        has_gradients = torch.is_grad_enabled()
+        for weight in weights if has_gradients and self._replays else ():
+            if (key := id(weight)) in self._replays and key not in self.used_for_real:
+                self.is_shared = True
                 self.used_for_real.add(key)
-                cached_cast(weight, replays.dtype).register_prehook(partial(self._divert, key))
+                cast = cached_cast(weight, self._replays[key][0].dtype)
+                cast.register_prehook(partial(self._divert, key))
         try:
             yield
         finally:
-            self.used_for_real |= weights
+            self.cached |= keys
+            if has_gradients:
+                self.used_for_real |= keys
+                _real_calls.append((range(first, torch._C._autograd._get_sequence_nr()), keys))
 
     def _divert(self, weight: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self.hand_on(weight, None, [x for x in gradients if x is not None]),)
@@ -125,8 +141,8 @@ class Block:
         total = self._sums.pop(key, None)
         for gradient in gradients:
             total = gradient if total is None else total + gradient
-        for reference in self._replays[weight].nodes if total is not None else ():
-            if (earlier := reference()) is None:
+        for replay in self._replays[weight] if total is not None else ():
+            if (earlier := replay.node()) is None:
                 continue
             if earlier is node:
                 break
@@ -135,18 +151,25 @@ class Block:
                 return None
         return total
 
-    def is_used_by_others(self, running: engine.Pass, span: range, weights: set[int]) -> bool:
-        """Whether unknown code shares a cast of one of the weights with the nodes of that span."""
-        for (cast, _), uses in running.uses.items():
-            if cast is None or not is_cast(cast):
-                continue
-            weight = getattr(cast.next_functions[0][0], "variable", None)
-            users = [node._sequence_nr() for node, _ in uses] if id(weight) in weights else []
-            is_known = all(any(x in other for other in self.spans) for x in users)
-            if not is_known and any(x in span for x in users):
-                return True
+
+def is_cast_outside(running: engine.Pass, weights: Iterable[int]) -> bool:
+    """Whether the pass has a use of a weight's cast that belongs to no known call."""
+    if not (found := running.casts_of_leaves.keys() & weights):
         return False
+    if running not in _cast_outside:
+        _cast_outside[running] = _find_cast_outside(running)
+    return not found.isdisjoint(_cast_outside[running])
 
 
-def is_cast(node: Node) -> bool:
-    return node.name() == "ToCopyBackward0"
+def _find_cast_outside(running: engine.Pass) -> set[int]:
+    calls = list(_real_calls)
+    forgotten = calls[0][0].start if len(calls) == _real_calls.maxlen else 0
+    users = {
+        weight: {node._sequence_nr() for x in casts for node, _ in running.uses.get((x, 0), ())}
+        for weight, casts in running.casts_of_leaves.items()
+    }
+    earliest = min(itertools.chain(*users.values()), default=0)
+    for span, weights in calls:
+        for weight in weights & users.keys() if span.stop > earliest else ():
+            users[weight].difference_update(span)
+    return {weight for weight, numbers in users.items() if max(numbers, default=-1) >= forgotten}

@@ -18,6 +18,12 @@ Edge: TypeAlias = tuple[Node, int]  # An item of `next_functions`.
 Use: TypeAlias = tuple[Node, int]  # A node, and a position in its `next_functions`.
 OnTap: TypeAlias = Callable[[Use, dict[Use, Tensor]], None]
 
+_CALLS_AFTER_CREATE_GRAPH = 256
+
+
+def is_cast(node: Node) -> bool:
+    return type(node).__name__ == "ToCopyBackward0"
+
 
 def nodes_behind(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """In the order in which the engine runs them: the latest first."""
@@ -78,6 +84,7 @@ class Pass:
     """A backward pass that is running. Its graph is walked only if a replay asks about it."""
 
     _running: ClassVar[list["Pass"]] = []
+    differentiable: ClassVar[int] = 0  # How many passes have had `create_graph=True`.
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots = roots
@@ -109,6 +116,16 @@ class Pass:
     def _use_counts(self) -> Counter[Edge]:
         return Counter(itertools.chain.from_iterable(self.edges.values()))
 
+    @functools.cached_property
+    def casts_of_leaves(self) -> dict[int, list[Node]]:
+        """By the id of the leaf, the nodes of its casts to 16 bits."""
+        found: dict[int, list[Node]] = {}
+        for node in filter(is_cast, self.edges):
+            leaf = getattr(self.edges[node][0][0], "variable", None)
+            if leaf is not None and node._input_metadata[0].dtype.itemsize == 2:
+                found.setdefault(id(leaf), []).append(node)
+        return found
+
     def has_only(self, edge: Edge, uses: int) -> bool:
         """Whether so many uses yield the edge's whole gradient. A leaf as a root could be any."""
         return self._use_counts[edge] == uses and all(node for node, _ in self.edges[None])
@@ -122,13 +139,42 @@ class Pass:
         latest = max(user._sequence_nr() for user, _ in self.uses[edge])
         return latest == node._sequence_nr() and edge not in self.edges[None]
 
+    def is_held_back(self, edges: Iterable[Edge], node: Node) -> bool:
+        """Whether the edges still await gradients when `node` runs.
+
+        Of the nodes that are ready, the engine runs the one with the highest number first.
+        """
+        number = node._sequence_nr()
+        later = nodes_behind(x for x in self.edges if x and x._sequence_nr() < number)
+        awaited = uses_by_edge(x for x in later if x is not node)
+        return all(x in awaited or x[0]._sequence_nr() < number for x in edges)
+
+
+class CreateGraphWatch:
+    """Tells whether the program has lately run a backward pass with `create_graph=True`.
+
+    The order of a second derivative's sums depends on how many autograd nodes each thread has made
+    so far. A replay makes fewer than eager, so it could change the result even from elsewhere.
+    """
+
+    def __init__(self) -> None:
+        _watch_passes()
+        self._seen, self._calls_left = Pass.differentiable, 0
+
+    def is_recent(self) -> bool:
+        if self._seen != Pass.differentiable:
+            self._seen, self._calls_left = Pass.differentiable, _CALLS_AFTER_CREATE_GRAPH
+        self._calls_left -= 1
+        return self._calls_left >= 0
+
 
 @functools.cache
-def watch_passes() -> None:
+def _watch_passes() -> None:
     """The engine does not tell a node where its pass began, so `backward` and `grad` have to."""
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_watched(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        Pass.differentiable += bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
         Pass._running.append(started := Pass(roots))
         try:
             return run(roots, *args, **kwargs)

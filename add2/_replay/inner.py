@@ -132,7 +132,7 @@ def _source_of(position: int, x: Tensor, uses: dict[Edge, list[Use]]) -> Source 
         return None
     is_cached = casts.may_be_cached(x) and casts.Block.current(x.device)
     for node, _ in uses[edge] if is_cached else ():
-        dtype = node._input_metadata[0].dtype if casts.is_cast(node) else None
+        dtype = node._input_metadata[0].dtype if engine.is_cast(node) else None
         if dtype in (torch.float16, torch.bfloat16) and casts.cached_cast(x, dtype) is node:
             if len(uses[edge]) > 1:
                 raise NotReplayable("it uses a weight both with autocast's cast and without")

@@ -1,8 +1,6 @@
 """The one autograd node that stands for all the operators of a replayed call."""
 
-import functools
 import itertools
-import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +20,7 @@ from .second_order import FirstOrder
 if TYPE_CHECKING:
     from .training import TrainingCapture
 
-NEEDS_CREATE_GRAPH = Reason("its backward pass is run with create_graph=True")
+NEEDS_CREATE_GRAPH = Reason("the program runs a backward pass with create_graph=True")
 IS_PARTLY_USED = Reason("a backward pass reaches only some of its results")
 
 
@@ -30,12 +28,12 @@ def replay_with_node(
     capture: "TrainingCapture", args: Sequence[Any], memories: list[Tensor]
 ) -> list[Any]:
     call = _Call(capture, args, memories)
-    node = _Replay.apply(call, *[args[i] for i in capture.inputs])[-1].grad_fn
+    node = _apply(call, *[args[i] for i in capture.inputs])[-1].grad_fn
     # The last saved tensors are handles, which keep their nodes but give up their memory.
     for saved, blank in zip(node._raw_saved_tensors[::-1], capture.blanks[::-1], strict=False):
         saved.register_hooks(lambda _, blank=blank: blank, lambda x: x)
     if call.block:
-        call.block.add_replay(node, [(args[i], dtype) for i, dtype in capture.casts])
+        call.block.add_replay(node, [*call.weights.values()], capture.casts[0][1])
     return call.take_results()
 
 
@@ -53,6 +51,9 @@ class _Replay(torch.autograd.Function):
         return None, *ctx.call.backward(ctx, given[:-1])
 
 
+_apply = super(torch.autograd.Function, _Replay).apply  # Without the slow checks for torch.func.
+
+
 class _Call:
     """One replay, from its forward pass until its saved tensors are no longer needed."""
 
@@ -63,7 +64,7 @@ class _Call:
     ) -> None:
         self._capture, self._args, self._memories = capture, args, memories
         self.block = casts.Block.current(capture.device) if capture.casts else None
-        self._weights = {i: id(args[i]) for i, _ in capture.casts}
+        self.weights = {i: id(args[i]) for i, _ in capture.casts}
         self._is_differentiated_twice = False
         self._more_roots: dict[int, list[tuple[GradientEdge, Tensor]]] = {}  # By backward pass.
         # After a pass through only some outputs, which frees the node's own saved tensors.
@@ -106,6 +107,7 @@ class _Call:
         reached = {i for i, x in enumerate(given) if x is not None}
         more_roots = self._more_roots.pop(torch._C._current_graph_task_id(), [])
         self._check_versions()
+        self._check_casts(ctx)
         if torch.is_grad_enabled():
             return self._by_input(ctx, self._differentiable_gradients(ctx, given, more_roots))
         if self._finished_outputs and self._finished_outputs.isdisjoint(reached):
@@ -157,6 +159,17 @@ class _Call:
                     f"expected version {version} instead."
                 )
 
+    def _check_casts(self, ctx: Any) -> None:
+        running = engine.Pass.through(ctx) if self.block else None
+        if running and casts.is_cast_outside(running, self.weights.values()):
+            self._capture.refusal = casts.IS_CAST_OUTSIDE
+            raise RuntimeError(
+                f"add2: code outside {self._capture.counts.name} has cast one of its weights, in a "
+                "step in which it was replayed. Eager mode may share that cast, and sum the "
+                "gradients in another way. Use torch.autocast(..., cache_enabled=False), or fuse "
+                "the model without replay=True."
+            )
+
     def _outer_edges(self, ctx: Any) -> list[Edge]:
         """For each source, the edge that it has in the program's graph."""
         edges, widths = ctx.next_functions, self._capture.widths
@@ -178,7 +191,7 @@ class _Call:
         for source, width, parts in zip(capture.graph.sources, capture.widths, found, strict=True):
             if source.cast and not (parts and parts[0].dtype == torch.float32):
                 assert self.block is not None
-                total = self.block.hand_on(self._weights[source.position], ctx, parts)
+                total = self.block.hand_on(self.weights[source.position], ctx, parts)
                 parts = [] if total is None else [total.float()]
             gradients += parts
             gradients += [None] * (width - len(parts))
@@ -187,7 +200,6 @@ class _Call:
     def _differentiable_gradients(self, ctx: Any, given: Given, more_roots: list[Any]) -> Found:
         capture, graph = self._capture, self._capture.graph
         token, *tensors = ctx.saved_tensors
-        _warn_of_order(capture.counts.name)
         capture.refusal, self._is_differentiated_twice = NEEDS_CREATE_GRAPH, True
 
         positions = capture.saved_in_place + capture.handled_copies
@@ -206,12 +218,3 @@ class _Call:
 
     def _keep(self, edge: GradientEdge, gradient: Tensor) -> None:
         self._more_roots.setdefault(torch._C._current_graph_task_id(), []).append((edge, gradient))
-
-
-@functools.cache
-def _warn_of_order(name: str) -> None:
-    logging.getLogger("add2").warning(
-        "add2: create_graph=True reached a replayed call of %s. The second derivatives of this "
-        "step may be summed in another order than in eager mode. Later calls run fused.",
-        name,
-    )

@@ -77,6 +77,7 @@ class Pool:
     def __init__(self, purpose: Purpose, device: torch.device, is_plain: bool) -> None:
         self.purpose, self.device, self.is_plain = purpose, device, is_plain
         self.bytes, self.is_spoiled = 0, False
+        self.largest_saved_bytes = 0
         # The captures that await a backward pass, and those whose saved tensors are allocated.
         self.pending: set[int] = set()
         self.allocated: set[int] = set()

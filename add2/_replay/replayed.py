@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,15 +29,18 @@ _HAS_HOOKS = Reason("it runs under saved-tensor hooks, as in a non-reentrant che
 _MOVES = Reason("a weight or a buffer has a new address at each call")
 _CAST_EARLIER = Reason("a call that was not replayed has cast its weights in this autocast block")
 _NO_GRAPH = Reason("its graphs are in use, or there is no room for another")
+_MAX_DOUBTS = 3
 
 
-def find_interception() -> Reason | None:
+def find_interception(create_graph: engine.CreateGraphWatch) -> Reason | None:
     """Why no call can be replayed just now."""
     if recording.is_intercepted():
         return _INTERCEPTED
-    if torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True):
+    if not torch.is_grad_enabled():
+        return None
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
         return _HAS_HOOKS
-    return None
+    return NEEDS_CREATE_GRAPH if create_graph.is_recent() else None
 
 
 def hint(counts: Counts, reason: Reason, level: int = logging.INFO) -> None:
@@ -51,41 +55,46 @@ class Replayed:
     """
 
     def __init__(self, traced: TracedGraph, counts: Counts, log_level: int = logging.INFO) -> None:
-        engine.watch_passes()
-        self._log_level = log_level
+        self._log_level, self._create_graph = log_level, engine.CreateGraphWatch()
         self.traced, self._counts, self._cache = traced, counts, cache.GraphCache()
         self.refusal: Reason | None = None  # Why no more calls are replayed.
 
     def __call__(self, *args: Any) -> Any:
         traced = self.traced
-        reason = self.refusal or find_interception() or (self._cache.skips_call() and _MOVES)
-        if not reason and not traced.obstacle and not traced.is_analyzed:
-            traced.analyze(args)
-        if not self.refusal and traced.obstacle:
-            reason = self._give_up(traced.obstacle)
-        if not reason and self._has_old_casts(args):
-            reason = self._give_up(casts.HAS_OLD_CASTS)
-        if reason:
+        block = casts.Block.current(args[traced.castable[0]].device) if traced.castable else None
+        if block and block.has_old_casts([args[i] for i in traced.weights]):
+            self._give_up(casts.HAS_OLD_CASTS)
+        if reason := self._find_reason(args):
             self._counts.not_replayed[reason] += 1
-            return self._run_unobserved(args)
+            return self._run_unobserved(args, block)
 
         addressed = traced.effects.addressed
         copied = [i for i in traced.transient if can_copy(args[i], i in addressed)]
         in_place = traced.resident + [i for i in traced.transient if i not in copied]
-        key = self._key(args, copied, in_place)
+        key = self._key(args, copied, in_place), block is None
         with recording.lock:
             record = self._cache.records.get(key)
             if record is None:
                 record = self._cache.add(key, (args[i].untyped_storage() for i in in_place))
-            outcome = self._replay(record, args, copied)
+            outcome = self._replay(record, args, copied, block)
         if not isinstance(outcome, Reason):
             self._counts.replayed += 1
             return outcome
         self._counts.not_replayed[outcome] += 1
-        results = self._run_observed(record, args)
-        if self._key(args, copied, in_place) != key:
+        results = self._run_observed(record, args, block)
+        if self._key(args, copied, in_place) != key[0]:
             self._give_up(Reason("it changes the gradient mode, autocast or an argument's layout"))
         return results
+
+    def _find_reason(self, args: Sequence[Any]) -> Reason | None:
+        """Why this call is not even looked up."""
+        if reason := self.refusal or find_interception(self._create_graph):
+            return reason
+        if self._cache.skips_call():
+            return _MOVES
+        if not self.traced.obstacle and not self.traced.is_analyzed:
+            self.traced.analyze(args)
+        return self.traced.obstacle and self._give_up(self.traced.obstacle)
 
     def _key(self, args: Sequence[Any], copied: list[int], in_place: list[int]) -> Hashable:
         """What a CUDA graph depends on, beyond Dynamo's guards."""
@@ -94,42 +103,39 @@ class Replayed:
             recording.current_stream(traced.device),
             kernel_flags(),
             tuple(copied),
-            *[
-                (layout(args[i]), casts.is_cacheable(args[i]) and args[i].requires_grad)
-                for i in traced.transient
-            ],
+            *[(layout(args[i]), casts.may_be_cached(args[i])) for i in traced.transient],
             C.placement([args[i] for i in in_place], 0),
-            casts.Block.current(traced.device) is None,
             # As text, since -0.0 equals 0.0 and NaN nothing.
             *[repr(x.item() if isinstance(x := args[i], Tensor) else x) for i in traced.numbers],
         )
 
-    def _has_old_casts(self, args: Sequence[Any]) -> bool:
-        block = self.traced.weights and casts.Block.current(self.traced.device)
-        return bool(block and block.has_old_casts(self, [args[i] for i in self.traced.weights]))
+    def _cached(self, args: Sequence[Any]) -> list[Tensor]:
+        """The arguments whose casts autocast would keep."""
+        return [args[i] for i in self.traced.castable if casts.is_cacheable(args[i])]
 
-    def _weights(self, args: Sequence[Any]) -> set[int]:
-        return {id(args[i]) for i in self.traced.differentiable if args[i].is_leaf}
-
-    def _replay(self, record: cache.Record, args: Sequence[Any], copied: list[int]) -> Any:
+    def _replay(
+        self,
+        record: cache.Record,
+        args: Sequence[Any],
+        copied: list[int],
+        block: casts.Block | None,
+    ) -> Any:
         """The results, or the reason why there are none."""
-        device = self.traced.device
-        block = casts.Block.current(device) if record.trains else None
-        if block and block.used_for_real and block.used_for_real & self._weights(args):
+        used = block.used_for_real if block and record.trains else None
+        if used and not used.isdisjoint(map(id, self._cached(args))):
             return _CAST_EARLIER
         for x in record.captures:
             if isinstance(x, TrainingCapture) and x.refusal:
                 return self._give_up(x.refusal)
         capture = record.free_capture() or self._capture(record, args, copied)
         if capture is None or not capture.can_take(args):
-            return self.refusal or (
-                _NO_GRAPH if record.calls > 1 or record.captures else WARMING_UP
-            )
+            is_warm = record.calls > 1 or record.captures
+            return self.refusal or (_NO_GRAPH if is_warm else WARMING_UP)
         try:
             memories = capture.results.allocate()
         except torch.OutOfMemoryError:
             record.overflows += 1
-            cache.run_out_of_memory(device)
+            cache.run_out_of_memory(self.traced.device)
             return _NO_GRAPH
         record.count_replay()
         return tuple(capture.replay(args, memories))
@@ -160,24 +166,20 @@ class Replayed:
             traced.obstacle = self._give_up(Reason(f"the capture failed: {error}".split("\n")[0]))
         return None
 
-    def _run_unobserved(self, args: Sequence[Any]) -> Any:
-        traced = self.traced
-        block = traced.differentiable and casts.Block.current(args[traced.differentiable[0]].device)
-        if not block:
-            return traced.run(*args)
-        first = torch._C._autograd._get_sequence_nr()
-        with block.real_call(self._weights(args)):
-            results = traced.run(*args)
-        block.spans.append(range(first, torch._C._autograd._get_sequence_nr()))
-        return results
+    def _run_unobserved(self, args: Sequence[Any], block: casts.Block | None) -> Any:
+        with block.real_call(self._cached(args)) if block else nullcontext():
+            return self.traced.run(*args)
 
-    def _run_observed(self, record: cache.Record, args: Sequence[Any]) -> Any:
+    def _run_observed(
+        self, record: cache.Record, args: Sequence[Any], block: casts.Block | None
+    ) -> Any:
         """Learns what the call needs: how much memory, and which kind of backward pass."""
         traced, device = self.traced, self.traced.device
         is_measured = traced.differentiable and not record.has_backward and torch.is_grad_enabled()
         before = recording.allocated_bytes(device) if is_measured else 0
         compilations = recording.compilations()
-        results = _retried(partial(self._run_unobserved, args), not traced.effects.written, device)
+        run = partial(self._run_unobserved, args, block)
+        results = _retried(run, not traced.effects.written, device)
         record.has_kernels = recording.compilations() == compilations
         made = [x for x in results if isinstance(x, Tensor) and all(x is not y for y in args)]
         record.trains = any(x.requires_grad and x.grad_fn for x in made)
@@ -191,17 +193,16 @@ class Replayed:
         elif not record.captures:
             if is_measured:
                 record.needed_bytes = max(recording.allocated_bytes(device) - before, 0)
-            self._observe_backward(record, args, made)
+            self._observe_backward(record, made, self._cached(args) if block else [])
         return results
 
     def _observe_backward(
-        self, record: cache.Record, args: Sequence[Any], made: list[Tensor]
+        self, record: cache.Record, made: list[Tensor], cached: list[Tensor]
     ) -> None:
         """The hook holds no node and no tensor, which would keep the autograd graph alive."""
         outputs = [(x.grad_fn, x.output_nr) for x in made if x.requires_grad and x.grad_fn]
         edges = {(node._sequence_nr(), number) for node, number in outputs}
-        block, weights = casts.Block.current(self.traced.device), self._weights(args)
-        span = block.spans[-1] if block else range(0)
+        weights = set(map(id, cached))
         references = weakref.ref(self), weakref.ref(record)
 
         def see_backward(_: object) -> None:
@@ -215,8 +216,12 @@ class Replayed:
                 return
             elif len(edges) > 1 and not running.reaches(edges):
                 owner._give_up(IS_PARTLY_USED)
-            elif block and block.is_used_by_others(running, span, weights):
-                owner._give_up(Reason("code outside it uses one of its weights under autocast"))
+            elif weights and casts.is_cast_outside(running, weights):
+                # That may be an earlier call of the same region, from before it was watched.
+                seen.doubts.add(torch._C._current_graph_task_id())
+                if len(seen.doubts) < _MAX_DOUBTS:
+                    return
+                owner._give_up(casts.IS_CAST_OUTSIDE)
             seen.has_backward = True
 
         for node, _ in outputs:

@@ -4,9 +4,11 @@ The gradients are computed by the capture's own autograd graph, whose nodes the 
 cannot reach. So one node stands for that computation. What its backward pass sends into the
 forward nodes is kept for the replay's node, which runs later and passes it on.
 
-The sums of a second derivative then have eager's order, provided that the engine runs all nodes
-that the first pass made before those of the forward pass. It may not on a GPU, whose thread numbers
-its nodes apart.
+The sums of a second derivative then have eager's order, provided that eager too would run all
+nodes that the first pass made for the call before any of the call's own. On a GPU the first pass
+numbers its nodes apart, and they run as late as they can. The order then holds only if the call's
+results still await a gradient, as they do wherever a nonlinear function follows. Any other case is
+an error.
 """
 
 import itertools
@@ -38,6 +40,14 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
+        running, replay = engine.Pass.through(ctx), ctx.next_functions[0][0]
+        outputs = [(replay, i) for i in range(ctx.first.outputs)]
+        if running is None or not running.is_held_back(outputs, ctx):
+            raise RuntimeError(
+                "add2: this second derivative leads through a call that was replayed, and its sums "
+                "would not have the order of eager mode. Fuse the model without replay=True. A "
+                "loop that uses create_graph=True from its first steps on is not replayed."
+            )
         return None, *ctx.first.backward(given)
 
 
@@ -52,6 +62,7 @@ class FirstOrder:
         keep: Callable[[GradientEdge, Tensor], None],
     ) -> None:
         self._graph, self._device, self._running, self._keep = graph, device, running, keep
+        self.outputs = len(graph.roots)
 
     def gradients(
         self,

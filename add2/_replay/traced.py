@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
@@ -29,6 +30,7 @@ class TracedGraph:
         self.resident = [i for i in self.tensors if _is_resident(inputs[i], placeholders[i].meta)]
         self.transient = [i for i in self.tensors if i not in self.resident]
         self.differentiable = [i for i in self.tensors if inputs[i].requires_grad]
+        self.castable = [i for i in self.differentiable if inputs[i].dtype == torch.float32]
         self.weights = [i for i in self.resident if casts.may_be_cached(inputs[i])]
         self.has_subgraphs = any(isinstance(x, GraphModule) for x in graph.children())
         self.rehearsed: set[Hashable] = set()

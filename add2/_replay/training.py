@@ -107,6 +107,8 @@ class TrainingCapture(Capture):
         self.blanks = [x.detach().new_empty(()).expand(x.shape) for x in handled]
         self._placement = C.placement([own[i] for i in self.saved_in_place], 0)
         self.saved.place(in_place, self.device)
+        sizes = (x.untyped_storage().nbytes() for x in self.saved.tensors())
+        self.pool.largest_saved_bytes = max(self.pool.largest_saved_bytes, max(sizes, default=0))
         self._spared = frozenset(self.pool.allocated)  # This graph overwrites nothing of theirs.
         self.pool.allocated.add(self._number)
         weakref.finalize(self, self.pool.allocated.discard, self._number).atexit = False
@@ -179,7 +181,7 @@ class TrainingCapture(Capture):
                     recording.rehearse(partial(self.graph.gradients, self.roots(given), apart))
                 recording.release_cached_memory()
                 traced.rehearsed.add(key)
-            return BackwardGraph(self.graph, given, apart, self.device, has_custom_operators)
+            return BackwardGraph(self.graph, given, apart, self.pool, has_custom_operators)
         except torch.OutOfMemoryError:
             self._free_memory()
         except Exception as error:

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import add2
 from add2._replay import cache, counters
 from emulator import replaying_on
-from programs import WIDTH, Loop, Model, differences, replays
+from programs import WIDTH, Loop, Model, differences, differentiable_gradients, replays
 
 LAYERS = {
     "linear": lambda: nn.Linear(WIDTH, WIDTH),
@@ -93,8 +93,8 @@ def draw_model(draw):
 class Run:
     """One side of a comparison. Both sides draw the same events, which are its public methods."""
 
-    def __init__(self, seed, device, is_replayed):
-        self._draw = draw = random.Random(seed)
+    def __init__(self, seed, loops_per_model, device, is_replayed):
+        self._draw, draw = random.Random(f"events {seed}"), random.Random(seed // loops_per_model)
         self._loop = Loop(device, is_replayed, draw_model(draw))
         self._has_attention = any("attention" in x for x, _ in self._loop.model.blocks[0].recipe)
         self._dtype = draw.choice([None, None, torch.bfloat16, torch.float16])
@@ -141,7 +141,7 @@ class Run:
     def create_graph(self):
         weights = [x for x in self._loop.model.parameters() if x.requires_grad]
         (loss,) = self._losses()
-        found = torch.autograd.grad(loss, weights, create_graph=True, allow_unused=True)
+        found = differentiable_gradients(loss, weights)
         self._loop.see(found)
         if not self._has_attention:  # Its kernels have no second derivative.
             loss = loss + 0.01 * sum(x.square().mean() for x in found if x is not None)
@@ -232,13 +232,13 @@ class Run:
         return loop.outcome()
 
 
-def check(seed, device):
+def check(seed, device, loops_per_model=1):
     """Raises if the loop differs from eager's. Returns how many passes were replayed."""
     counters.reset()
     with replaying_on(device):
-        expected = Run(seed, device, is_replayed=False).outcome()
+        expected = Run(seed, loops_per_model, device, is_replayed=False).outcome()
         with add2.enabled(device):
-            actual = (run := Run(seed, device, is_replayed=True)).outcome()
+            actual = (run := Run(seed, loops_per_model, device, is_replayed=True)).outcome()
     failed = [
         x.text for counts in counters.counts() for x in counts.not_replayed if "fail" in x.text
     ]
@@ -254,6 +254,9 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--loops", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="that of the first loop")
+    parser.add_argument(
+        "--loops-per-model", type=int, default=1, help="a new model has to compile its kernels"
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -262,7 +265,7 @@ def main():
         if time.monotonic() > end:
             break
         try:
-            passed.append(check(seed, options.device))
+            passed.append(check(seed, options.device, options.loops_per_model))
         except Exception:
             failed.append(seed)
             print(f"seed {seed}: {traceback.format_exc(limit=-6)}", flush=True)

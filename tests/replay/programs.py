@@ -1,6 +1,8 @@
 """Small models with the traps of real ones, and a comparison of whole programs with eager mode."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import nn
@@ -85,6 +87,13 @@ class Loop:
     def outcome(self):
         self.see(self.model.state_dict(), torch.rand(4, device=self.device))
         return self.seen
+
+
+def differentiable_gradients(loss, inputs):
+    """A GPU's backward pass has a thread of its own, whose nodes get the lowest numbers."""
+    call = partial(torch.autograd.grad, loss, inputs, create_graph=True, allow_unused=True)
+    with ThreadPoolExecutor(1) as thread:
+        return call() if loss.is_cuda else thread.submit(call).result()
 
 
 def differences(actual, expected):

@@ -11,8 +11,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from add2._regions import region
-from add2._replay import node
-from programs import STEPS_TO_REPLAY, WIDTH, Block, Model, assert_as_eager, reasons, replays
+from emulator import replaying_on
+from programs import (
+    STEPS_TO_REPLAY,
+    WIDTH,
+    Block,
+    Loop,
+    Model,
+    assert_as_eager,
+    differentiable_gradients,
+    reasons,
+    replays,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 ALL = (3, 3)  # Each block's forward and backward pass.
@@ -258,18 +268,62 @@ def test_a_saved_tensor_that_is_overwritten_is_an_error(victim, device):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_create_graph_after_a_replay(autocast, device, caplog):
+def test_create_graph_after_a_replay(autocast, device):
     def event(loop):
         with loop.autocast(autocast):
             loss = loop.loss()
         weights = list(loop.model.stem.parameters())
-        gradients = torch.autograd.grad(loss, weights, create_graph=True)
+        gradients = differentiable_gradients(loss, weights)
         loop.see(gradients)
         (loss + sum(x.square().sum() for x in gradients)).backward()
 
-    node._warn_of_order.cache_clear()
     assert after_warm_up(event, device, autocast=autocast) == ((3, 0), (0, 0))
-    assert caplog.text.count("create_graph=True") == 1
+
+
+def second_derivative_of_a_linear_end(loop):
+    x = loop.batch().requires_grad_()
+    (gradient,) = differentiable_gradients(loop.model.blocks[0](x * 1, x * 1).sum(), [x])
+    gradient.square().sum().backward()
+
+
+def update_inside_autocast(loop):
+    with loop.autocast():
+        loop.steps(1)
+        with torch.no_grad():
+            loop.loss()
+
+
+def cast_outside(loop):
+    with loop.autocast():
+        loss = loop.loss() + F.linear(loop.batch(), loop.model.blocks[0].up.weight).mean()
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("event", "autocast", "said"),
+    [
+        (second_derivative_of_a_linear_end, False, "second derivative"),
+        (update_inside_autocast, True, "inside an autocast block"),
+        (cast_outside, True, "code outside Block"),
+    ],
+)
+def test_what_a_replay_can_no_longer_reproduce_is_an_error(event, autocast, said, device):
+    with replaying_on(device):
+        loop = Loop(device, replays=True)
+        for _ in range(STEPS_TO_REPLAY + 1):
+            with loop.autocast(autocast):
+                loss = loop.loss()
+            loss.backward()
+        with pytest.raises(RuntimeError, match=f"add2: .*{said}"):
+            event(loop)
+
+
+def test_create_graph_in_another_model_pauses_replay(device):
+    def event(loop):
+        x = loop.batch().requires_grad_()
+        differentiable_gradients(x.sin().sum(), [x])
+
+    assert after_warm_up(event, device) == ((0, 0), (0, 0))
 
 
 def test_a_loop_that_always_has_create_graph_is_never_replayed(device):
@@ -286,14 +340,26 @@ def test_a_loop_that_always_has_create_graph_is_never_replayed(device):
 
 def test_a_weight_that_other_code_casts_too_is_not_replayed(device):
     def program(loop):
-        for _ in range(STEPS_TO_REPLAY + 2):
+        for _ in range(STEPS_TO_REPLAY + 3):
+            cast_outside(loop)
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device) == (6, 6)
+    assert "code outside it" in reasons()[-1].text
+
+
+def test_a_loop_with_two_forward_passes_under_autocast(device):
+    def program(loop):
+        for _ in range(6):
+            replays()
             with loop.autocast():
-                loss = loop.loss() + F.linear(loop.batch(), loop.model.blocks[0].up.weight).mean()
+                loss = loop.loss() + loop.loss()
             loss.backward()
             loop.update()
         return replays()
 
-    assert assert_as_eager(program, device) == (4, 4)
+    assert assert_as_eager(program, device) == (6, 6)
 
 
 @pytest.mark.parametrize("calls", [2, 4])
