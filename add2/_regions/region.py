@@ -33,7 +33,7 @@ _MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's
 # few traces have gone to waste, its calls must first have taken about as long as a trace does.
 _RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
 _USES_THAT_PAY = 8
-_MAX_TRIES = 2  # Blocks of one class that fail in the same way speak for the others.
+_MAX_TRIES = 2  # Once so many equal blocks have failed to trace, the others do not try.
 _CALLS_WATCHED = 5  # For their use of autocast, before the region has a trace.
 _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
 
@@ -278,7 +278,8 @@ class Region:
 
         self._waste += 1  # Until the version has been used enough.
         trace = next((x for x in list(self._shared.traces) if x.holds(module, args, kwargs)), None)
-        failures = self._shared.failures.setdefault((signature, history.failures), [])
+        operators = hash(tuple(x.call[0] for x in log.entries))
+        failures = self._shared.failures.setdefault((signature, operators, history.failures), [])
         if trace is None and len(failures) >= _MAX_TRIES:
             raise NotReplayable(*failures[-1])
         try:
