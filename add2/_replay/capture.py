@@ -125,7 +125,7 @@ class Capture:
         return are_apart and copied.isdisjoint(self._exposed)
 
     def replay(self, args: Sequence[Any], memories: list[Tensor]) -> Sequence[Any]:
-        with torch.no_grad():
+        with torch.no_grad(), recording.unrecorded():
             return self.launch(args, memories)
 
     def launch(self, args: Sequence[Any], memories: list[Tensor]) -> list[Any]:

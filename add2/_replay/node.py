@@ -83,7 +83,8 @@ class _Call:
         capture, args = self._capture, self._args
         capture.begin_call()
         self._is_pending = True
-        self._results = results = capture.launch(args, self._memories)
+        with recording.unrecorded():
+            self._results = results = capture.launch(args, self._memories)
         # The graph has copies of these. To hold them too would double their memory.
         self._versions: list[tuple[weakref.ref[Tensor], int]] = []
         self._watch([args[i] for i in capture.saved_copies])

@@ -12,7 +12,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -218,6 +218,16 @@ def unfused() -> Iterator[None]:
         yield
     finally:
         torch._C._dispatch_tls_set_dispatch_key_included(key, before)
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """For the copies around a replay, which have nothing to be fused with."""
+    return torch._C._ExcludeDispatchKeyGuard(_recorder_keys())
+
+
+@functools.cache
+def _recorder_keys() -> Any:
+    return torch._C.DispatchKeySet(engine(".higher_order")._RECORDER_KEY)
 
 
 def run_alone(function: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -163,11 +163,12 @@ class TrainingCapture(Capture):
             self._backward_graphs[key] = self._capture_backward(given, apart, key)
         if (graph := self._backward_graphs.get(key)) is None:
             return None
-        try:
-            found = graph.replay(given, saved)
-        except torch.OutOfMemoryError:
-            self._free_memory()
-            found = graph.replay(given, saved)
+        with recording.unrecorded():
+            try:
+                found = graph.replay(given, saved)
+            except torch.OutOfMemoryError:
+                self._free_memory()
+                found = graph.replay(given, saved)
         self.counts.backward_replayed += 1
         return found
 

@@ -127,5 +127,7 @@ def test_fsdp(unit, device, one_rank):
         return nn.ParameterList(x.to_local().detach() for x in model.parameters())
 
     forward, _ = compare(train, device)
-    print(forward, _, reasons())
-    assert forward + sum(x.not_replayed.total() for x in counters.counts()) >= 3 * STEPS
+    if unit == "block":
+        assert not forward and set(reasons()) > {counters.WARMING_UP}
+    elif device == "cuda":  # Only a caching allocator gives gathered weights the same addresses.
+        assert forward > 0, reasons()
