@@ -41,7 +41,6 @@ bool group_norm(Lowering&), group_norm_backward(Lowering&);
 bool batch_norm(Lowering&), batch_norm_backward(Lowering&);
 
 // convolution.cpp
-bool convolution_backward(Lowering& l);
-bool convolution(Lowering&), max_pool(Lowering&);
+bool convolution(Lowering&), convolution_backward(Lowering&), max_pool(Lowering&);
 
 }  // namespace add2::fuse::lower
