@@ -90,6 +90,17 @@ def test_host_arrays_with_numbas_simulator():
     assert "Numba explicit" in table and "Numba implicit" in table
 
 
+@pytest.mark.slow
+def test_fine_tuning_ends_in_equal_weights(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "is", "of"]
+    sizes = {"hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    said = script("examples/finetune.py", "--model", tmp_path, "--steps", 8)
+    assert re.fullmatch(r"eager: .* (loss .*)\nadd2: .* \1\nThe weights are equal.\n", said)
+
+
 def test_the_fused_language_model():
     pytest.importorskip("transformers")
     assert script("examples/fused_llm.py").count("equal logits") == 1
