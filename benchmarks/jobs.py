@@ -1,6 +1,7 @@
 """Complete jobs as users run them: in eager mode, under enable(), and under fuse as well.
 
-With --replay, fuse(model, replay=True) takes the place of those two.
+With --replay, fuse(model, replay=True) takes the place of those two. Inductor pads matrix products,
+which changes their results; TORCHINDUCTOR_SHAPE_PADDING=0 compares with it without that.
 
 On the CPU the jobs are tiny, which tests this script and says nothing about speed.
 """
@@ -50,8 +51,7 @@ bits: the weights and outputs after all those steps, against eager's from the sa
 
 REPLAY_LEGEND = f"""\
 replay is enable() with fuse(model, replay=True) and the optimizer fused, and reduce-overhead is
-  Inductor in that mode with torch's fused optimizer. Here the first steps are {REPLAY_FIRST_STEPS},
-  and replay takes them alone, since it decides by the clock what to capture.
+  Inductor in that mode with torch's fused optimizer. There are {REPLAY_FIRST_STEPS} first steps.
 reserved MB: the most memory that the allocator held during the first steps.
 wall/GPU: wall time over GPU time. replayed %: of the calls of regions in the timed steps."""
 
@@ -204,8 +204,7 @@ class Trial:
 
     def warm_up(self) -> None:
         """Kernels are compiled on one spare copy at a time, so that more jobs fit on the GPU."""
-        early = [name for name in self.contenders if name != "replay"]
-        for name in early.copy():
+        for name in self.contenders.copy():
             try:
                 self._take_first_steps(name)
             except Exception:
@@ -215,9 +214,8 @@ class Trial:
                 print(self.name, traceback.format_exc(limit=-2), file=sys.stderr)
                 self.notes.append(f"{name} failed")
                 self.contenders.remove(name)
-                early.remove(name)
             self._release_memory()
-        self.copies = {name: self.copies.get(name) or self._copy(name) for name in early}
+        self.copies = {name: self.copies.get(name) or self._copy(name) for name in self.contenders}
         self._release_memory()
 
     def _take_first_steps(self, name: str) -> None:
@@ -229,14 +227,10 @@ class Trial:
             self.first_seconds[name] = microseconds / 1e6
         if name == "torch" and self.device == "cuda":
             self.syncs[name] = count_synchronizations(copy.workload.step)
-        if name == "replay":
-            self.copies[name] = copy
-        elif not copy.contender.exact:
-            # Dynamo might compile a new copy all over again, and this one need not keep in step.
-            self.copies[name] = copy
+        if name == "replay" or not copy.contender.exact:
+            self.copies[name] = copy  # A new copy would be traced all over again.
 
     def _settle_replay(self) -> None:
-        self._take_first_steps("replay")
         for name in ("replay", "torch"):
             while len(self.copies[name].host_times) < REPLAY_SETTLED_STEPS:
                 self.copies[name].step()

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import jobs
+from add2._replay import counters
+from emulator import replaying_on
 from results import Results, Row
 from support import ROOT, run
-from workloads import JOBS, Job, Workload
+from workloads import JOBS, TRAINING_STEPS, Job, Workload
 
 
 def measure(name):
@@ -21,7 +23,7 @@ def measure(name):
 def _in_this_process(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or a check would leave it set.
     # A full collection takes longer than a tiny job, and the CPU's memory is not measured.
-    monkeypatch.setattr(jobs.gc, "collect", lambda: 0)
+    monkeypatch.setattr(jobs.gc, "collect", lambda *generation: 0)
 
 
 @pytest.mark.slow
@@ -70,6 +72,27 @@ def test_the_verdict_on_bits(eager_varies, add2_differs, verdict, monkeypatch):
     monkeypatch.setitem(JOBS, "fake", Job("fakes", build, 1))
     assert measure("fake").note == verdict
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_replay_is_timed_once_it_has_settled():
+    trial = jobs.Trial("nanogpt", "cpu", ["torch", "replay"], rounds=1)
+    with replaying_on("cpu"):
+        row = [stage.method(trial) for stage in jobs.STAGES][-1]
+    assert row.note == "bits equal" and list(row.microseconds) == ["replay", "torch"]
+    share, misses = counters.summary()
+    assert share and counters.WARMING_UP.text not in [x.reason for x in misses], misses
+
+
+def test_the_verdicts_on_replay():
+    times = {"replay": 10, "torch": 40, "reduce-overhead": 12}
+    row = Row(TRAINING_STEPS, "job", times)
+    row.figures |= {
+        "wall/GPU": {"replay": 1.2},
+        "first s": {"replay": 9, "reduce-overhead": 50},
+        "reserved MB": {"replay": 130, "torch": 100},
+    }
+    verdicts = [line.split()[-1] for line in jobs.judge_replay([row])]
+    assert verdicts == ["met.", "MISSED.", "met.", "MISSED."]
 
 
 def test_the_goal_holds_for_enable_too():
