@@ -8,6 +8,7 @@ GradScaler need, and the optimizer holds no reference cycle.
 import functools
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -18,11 +19,12 @@ from ._fused import engine, never_compile
 _FLAG = "_add2_fused"
 
 
-def _wrap(owner: Any, optimizer_of: Callable[[tuple[Any, ...]], Any]) -> None:
-    """Replaces `owner.step`, once. `optimizer_of` is given the arguments of each call."""
-    step = owner.step
+def _wrapped(step: Callable[..., Any], optimizer_of: Callable[[tuple[Any, ...]], Any]) -> Any:
+    """`optimizer_of` is given the arguments of each call."""
     if getattr(step, _FLAG, False):
-        return
+        return step
+    if isinstance(step, MethodType):  # A scheduler will ask for its `__func__`.
+        return MethodType(_wrapped(step.__func__, optimizer_of), step.__self__)
 
     @functools.wraps(step)
     def fused_step(*args: Any, **kwargs: Any) -> Any:
@@ -32,16 +34,17 @@ def _wrap(owner: Any, optimizer_of: Callable[[tuple[Any, ...]], Any]) -> None:
 
     never_compile(fused_step)
     setattr(fused_step, _FLAG, True)
-    owner.step = fused_step
+    return fused_step
 
 
 def fuse_optimizer(optimizer: Optimizer) -> None:
     vars(optimizer)[_FLAG] = True
-    _wrap(type(optimizer), lambda args: args[0])
+    kind: Any = type(optimizer)
+    kind.step = _wrapped(kind.step, lambda args: args[0])
     # A scheduler that was made earlier has put a wrapper of the old method on the instance.
     if "step" in vars(optimizer):
         reference = weakref.ref(optimizer)
-        _wrap(optimizer, lambda _: reference())
+        vars(optimizer)["step"] = _wrapped(optimizer.step, lambda _: reference())
 
 
 @functools.cache

@@ -55,7 +55,9 @@ def fine_tune(model_name: str, steps: int, device: str, uses_add2: bool) -> list
         optimizer.step()
         optimizer.zero_grad()
     name, last_loss = "add2" if uses_add2 else "eager", loss.item()
-    print(f"{name}: {steps} steps in {time.perf_counter() - start:.1f} s, last loss {last_loss:.6f}")
+    print(
+        f"{name}: {steps} steps in {time.perf_counter() - start:.1f} s, last loss {last_loss:.6f}"
+    )
     return list(model.state_dict().values())
 
 

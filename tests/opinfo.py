@@ -88,7 +88,9 @@ def is_torchs_own(op, sample, device, fuses):
 
 def compare(device, keep=lambda index, op: True, samples_each=None, fuses=False):
     """Returns the number of samples, the operators that differed, and the counts."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import freezes the flags of torch.backends, which other tests set.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     rng, total, different = random.Random(0), 0, set()
     repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)

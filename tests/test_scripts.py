@@ -96,7 +96,9 @@ def test_fine_tuning_ends_in_equal_weights(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "is", "of"]
     sizes = {"hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 2}
     (tmp_path / "vocab.txt").write_text("\n".join(words))
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        tmp_path
+    )
     said = script("examples/finetune.py", "--model", tmp_path, "--steps", 8)
     assert re.fullmatch(r"eager: .* (loss .*)\nadd2: .* \1\nThe weights are equal.\n", said)
 

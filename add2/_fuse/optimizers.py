@@ -28,8 +28,11 @@ _TRUSTED_FILES = (
     *(str(_TORCH / x) for x in ("optim", "nn/utils", "utils/_contextlib.py")),
     str(Path(__file__).parent.with_name("_fused_optimizers.py")),
 )
+_CLOSURES = (FunctionType, MethodType, functools.partial)
 _COMPILERS = {"compile", "jit", "_dynamo", "_inductor", "cpp_extension"}
 _OPAQUE_BUILTINS = {"eval", "exec", "__import__", "globals", "vars"}
+# A storage can be freed without an operator.
+_STORAGE_ATTRIBUTES = {"storage", "untyped_storage", "_typed_storage"}
 _DATA = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Tensor)
 
 
@@ -87,12 +90,17 @@ class _Reach:
             subclasses = [vars(x) for x in classes if not _is_standard(x.__module__)]
             overrides = [scope[x] for scope in subclasses for x in attributes & scope.keys()]
             return all(map(self.is_closed, [getattr(function, "__wrapped__", None), *overrides]))
-        if names & _OPAQUE_BUILTINS or any(x.opname == "IMPORT_NAME" for x in found):
+        imports = any(x.opname == "IMPORT_NAME" for x in found)
+        if imports or names & _OPAQUE_BUILTINS or attributes & _STORAGE_ATTRIBUTES:
+            return False
+        try:
+            nonlocals = [cell.cell_contents for cell in function.__closure__ or ()]
+        except ValueError:  # A variable has not been assigned yet.
             return False
         scopes = [vars(x) for x in (self._owner, *classes)]
         reached = [
             *(function.__globals__.get(x, vars(builtins).get(x)) for x in names),
-            *inspect.getclosurevars(function).nonlocals.values(),
+            *nonlocals,
             *(scope[x] for scope in scopes for x in attributes & scope.keys()),
             function.__defaults__,
             function.__kwdefaults__,
@@ -128,12 +136,17 @@ def run_step(
 ) -> Any:
     """A closure is the program's own code, and runs as it would outside the step."""
     fused_calls[type(owner).__name__] += 1
-    if not _uses_only_operators(owner, step):
+    callables = [x for x in (*args, *kwargs.values()) if callable(x) and x is not owner]
+    # Any other callable, such as a model, has attributes that a wrapper would hide.
+    are_closures = all(isinstance(x, _CLOSURES) for x in callables)
+    if not are_closures or not _uses_only_operators(owner, step):
         return call_model(step, args, kwargs)
 
     def outside(value: Any) -> Any:
-        if not callable(value):
+        if not isinstance(value, _CLOSURES):
             return value
-        return lambda *a, **k: C.fuse_leave(functools.partial(value, *a, **k))
+        return functools.wraps(value)(
+            lambda *a, **k: C.fuse_leave(functools.partial(value, *a, **k))
+        )
 
     return call_step(step, tuple(map(outside, args)), {k: outside(x) for k, x in kwargs.items()})

@@ -103,9 +103,17 @@ bool gather_backward(Lowering& l) {
       !is_recordable(grad) || grad.sizes() != index.sizes() ||
       index.sizes().slice(0, self.dim() - 1) != self.sizes().slice(0, self.dim() - 1))
     return false;
-  // torch adds the gradient to zeros, and 0 + -0 is 0.
-  return l.finish({recorded(
-      [&] { return one_hot(index.contiguous(), grad.contiguous() + 0, self.size(-1)); })});
+  // torch adds the gradient to zeros, and 0 + -0 is 0. Its atomic addition also flushes a subnormal
+  // float to zero, which its deterministic kernel does not.
+  const bool flushes =
+      grad.scalar_type() == at::kFloat && !at::globalContext().deterministicAlgorithms();
+  return l.finish({recorded([&] {
+    const Tensor values = grad.contiguous() + 0;
+    return one_hot(
+        index.contiguous(),
+        flushes ? values.masked_fill(values.abs() < std::numeric_limits<float>::min(), 0) : values,
+        self.size(-1));
+  })});
 }
 
 // nll_loss_forward(self, target, weight, reduction, ignore_index)

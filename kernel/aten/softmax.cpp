@@ -134,8 +134,10 @@ bool short_gradient(Lowering& l, bool is_log) {
 Tensor known_sums(const Tensor& grad) {
   const LazyTensor* const lazy = LazyTensor::of(grad);
   const Step* const step = lazy ? lazy->lazy_storage()->node->step.get() : nullptr;
-  if (!step || !step->row_sums.defined() || step->result.sizes.back() != grad.size(-1) ||
-      step->result.numel() != grad.numel() || step->result.dtype != grad.scalar_type())
+  if (!step || !step->row_sums.defined() || !grad.is_contiguous() ||
+      !step->result.is_same(Layout::dense(step->result.dtype, step->result.sizes)) ||
+      step->result.sizes.back() != grad.size(-1) || step->result.numel() != grad.numel() ||
+      step->result.dtype != grad.scalar_type())
     return {};
   // A sum starts from 0, and 0 + -0 is 0.
   return recorded(

@@ -65,6 +65,12 @@ class Lists::Table {
     return -1;
   }
 
+  void erase_storages_from(ska::flat_hash_set<const c10::StorageImpl*>& storages) const {
+    for (const Column& column : columns_) {
+      for (const Cell& cell : column.cells) storages.erase(cell.storage._unsafe_get_target());
+    }
+  }
+
   int add_column(Arguments list) {
     Column& column = columns_.emplace_back();
     column.value = column.memory = std::make_shared<Node>();
@@ -82,7 +88,8 @@ class Lists::Table {
       node->step->operands.push_back({{columns_[columns[i]].value, row()}, call.lists[i].first});
     note_recorded(*node->step);
     std::vector<Tensor> results;
-    const int target = call.invocation->target >= 0 ? columns[0] : add_results(results);
+    const int target =
+        call.invocation->target >= 0 ? columns[0] : add_results(call.lists[0].second, results);
     columns_[target].value = node;
     calls_.push_back({node, std::move(columns), target, std::move(call.row_numbers)});
     return results;
@@ -108,7 +115,6 @@ class Lists::Table {
     if (log)
       log->add(program, group, *calls_[0].node->step), log->kernels.back().has_run = is_ready;
     if (!is_ready) return run_unfused(std::nullopt);
-    totals.count_kernel(group.bytes());
     is_verifying(stream_.device()) ? launch_and_compare(program, group) : launch(program, group);
   }
 
@@ -142,13 +148,15 @@ class Lists::Table {
   Layout row() const { return {columns_[0].cells[0].tensor.scalar_type(), {numel_}, {1}}; }
 
   // The results have no memory yet. As they are stale, any access to one runs the table first.
-  int add_results(std::vector<Tensor>& results) {
+  int add_results(Arguments models, std::vector<Tensor>& results) {
     Column column{{}, std::make_shared<Node>(), nullptr};
     results.reserve(columns_[0].cells.size()), column.cells.reserve(results.capacity());
-    for (const Cell& model : columns_[0].cells) {
+    for (const c10::IValue& item : models) {
+      const Tensor& model = item.toTensor();
       const auto lazy = std::make_shared<LazyStorage>(LazyStorage::State::Stale);
-      lazy->storage = storage_around({nullptr, stream_.device()}, model.tensor.nbytes());
-      results.push_back(LazyTensor::make(lazy, Layout::of(model.tensor)));
+      lazy->storage = storage_around({nullptr, stream_.device()}, model.nbytes());
+      results.push_back(LazyTensor::make(
+          lazy, Layout::dense(model.scalar_type(), model.sizes(), model.strides())));
       lazy->storage = {};
       column.cells.emplace_back(results.back(), /*is_held=*/false);
     }
@@ -191,6 +199,9 @@ class Lists::Table {
       for (const auto& [slot, of_rows] : varying) numbers[slot] = of_rows[row];
       alike[numbers].push_back(row);
     }
+    // With a rate for each parameter, torch's kernels take fewer launches.
+    if (alike.size() > 2 * calls_.size()) return run_unfused(Log::Left::Reason::Declined);
+    totals.count_kernel(group.bytes());
     const auto profiled = python::profile("fuse", {});
     for (const auto& [own_numbers, rows] : alike) {
       launch_list(
@@ -234,6 +245,21 @@ class Lists::Table {
       if (log && reason) log->left.push_back({name_of(step.invocation->op), *reason});
       step.invocation->target >= 0 ? write_unfused(*step.invocation, stack, columns_[call.target])
                                    : make_unfused(*step.invocation, stack, columns_[call.target]);
+      release_after(call);
+    }
+  }
+
+  // Frees the results that the program has dropped, once no later call reads them.
+  void release_after(const Call& call) {
+    for (const int column : call.columns) {
+      const auto reads = [&](const Call& later) {
+        return std::count(later.columns.begin(), later.columns.end(), column);
+      };
+      const Call* const end = calls_.data() + calls_.size();
+      if (column == 0 || std::any_of(&call + 1, end, reads)) continue;
+      for (Cell& cell : columns_[column].cells) {
+        if (cell.storage.expired()) cell.tensor.reset();
+      }
     }
   }
 
@@ -304,6 +330,7 @@ std::optional<std::vector<Tensor>> Lists::record(ListCall call, Claim claim) {
   }
 
   if (!table) table = tables_.emplace_back(std::make_unique<Table>(first, stream)).get();
+  std::stable_partition(tables_.begin(), tables_.end(), [&](auto& x) { return x.get() != table; });
   c10::SmallVector<int, 3> columns;
   for (const auto& [argument, list] : call.lists) {
     const int column = table->find(list);
@@ -315,9 +342,13 @@ std::optional<std::vector<Tensor>> Lists::record(ListCall call, Claim claim) {
   return results;
 }
 
-void Lists::run() {
-  storages_.clear();
-  for (const std::unique_ptr<Table>& table : std::exchange(tables_, {})) table->run();
+void Lists::run(size_t kept) {
+  std::vector<std::unique_ptr<Table>> due(std::make_move_iterator(tables_.begin()),
+                                          std::make_move_iterator(tables_.end() - kept));
+  tables_.erase(tables_.begin(), tables_.end() - kept);
+  if (kept == 0) storages_.clear();
+  for (size_t i = 0; kept > 0 && i < due.size(); ++i) due[i]->erase_storages_from(storages_);
+  for (std::unique_ptr<Table>& table : due) std::exchange(table, nullptr)->run();
 }
 
 }  // namespace add2::fuse

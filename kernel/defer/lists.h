@@ -30,7 +30,7 @@ class Lists {
   Lists();
   ~Lists();
 
-  bool is_empty() const { return storages_.empty(); }
+  bool is_empty() const { return tables_.empty(); }
 
   // Whether a pending call may use the tensor's memory. A storage that is not resizable may have
   // borrowed that of another.
@@ -44,12 +44,13 @@ class Lists {
   // must run all the pending work on some tensors, that of these lists included.
   std::optional<std::vector<Tensor>> record(ListCall call, Claim claim);
 
-  void run();
+  size_t tables() const { return tables_.size(); }
+  void run(size_t kept);
 
  private:
   class Table;
 
-  std::vector<std::unique_ptr<Table>> tables_;
+  std::vector<std::unique_ptr<Table>> tables_;  // In the order of their last use.
   ska::flat_hash_set<const c10::StorageImpl*> storages_;
 };
 

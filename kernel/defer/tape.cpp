@@ -4,7 +4,14 @@ namespace add2::fuse {
 
 Tensor Tape::record(std::unique_ptr<Step> step, const Tensors& operands, const Tensor* target,
                     bool holds_writes) {
-  prepare(operands, step->stream);
+  // A concatenation or a gather has its operands' strides in its formula. It cannot read a pending
+  // write to a view with gaps, whose values are dense.
+  const auto has_gaps = [](const NodePointer& write) {
+    return !write->step->target->layout.is_dense();
+  };
+  prepare(operands, step->stream,
+          /*makes_writes=*/!std::holds_alternative<Pointwise>(step->formula) &&
+              std::any_of(writes_.begin(), writes_.end(), has_gaps));
   if (!writes_.empty() && !holds_writes && broadcasts_write(operands, *step)) run({});
   if (target && lists.holds(*target)) run_lists();
   if (target) prepare_target(*target, *step);

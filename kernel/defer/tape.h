@@ -69,8 +69,9 @@ class Tape {
   // The same, with the lazy ones among some tensors.
   void compute(c10::ArrayRef<Tensor> tensors, Nodes roots = {});
 
-  void run_lists() {
-    if (!lists.is_empty()) launching([&] { lists.run(); });
+  // All but the tables that were used last.
+  void run_lists(size_t kept = 0) {
+    if (lists.tables() > kept) launching([&] { lists.run(kept); });
   }
 
   // Set while torch runs steps, which enable() must not hand back to us.

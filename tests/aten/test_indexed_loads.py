@@ -4,6 +4,8 @@ torch adds up the gradients of repeated indices with atomics, in no fixed order.
 tests take such a gradient, no index is repeated.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -214,3 +216,32 @@ def test_an_index_out_of_range_is_an_error(name, call, bad):
                 print(error)
     """
     assert "device-side assert" in run_python(code)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [lambda x, i: torch.stack([x])[0, :100], lambda x, i: x.gather(1, i), lambda x, i: x[i[:, 0]]],
+    ids=["stack", "gather", "index"],
+)
+def test_a_load_from_a_slice_with_gaps_that_was_just_written(load, device):
+    def function(x, index):
+        left = (x * 3)[:, :64]
+        left += 1
+        return load(left, index) * 2
+
+    inputs = normal((256, 128), FP32, device), torch.randint(64, (100, 8), device=device)
+    assert_as_eager(function, inputs)
+    for _ in range(3):  # On the CPU too, the later calls run kernels.
+        assert torch.equal(add2.fuse(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_subnormal_gradient_of_gather(is_deterministic):
+    inputs = normal((8, 2048), FP32, grad=True), torch.randint(2048, (8, 1), device="cuda")
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        like = partial(torch.full_like, fill_value=1e-40)
+        assert_as_eager(lambda x, index: (x * 1).gather(-1, index), inputs, "where", like)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -458,3 +458,26 @@ def test_lists_that_do_not_match_raise_torchs_error(device):
     a = [normal(x, FP32, device) for x in SHAPES]
     with taking_small_calls(), pytest.raises(RuntimeError, match="same number of tensors"):
         add2.fuse(average)(a, a[1:])
+
+
+def test_a_step_may_free_the_storage_of_its_gradients(device):
+    class Freeing(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            weights = self.param_groups[0]["params"]
+            torch._foreach_mul_(weights, 0.9)
+            torch._foreach_add_(weights, [x.grad for x in weights])
+            for x in weights:
+                x.grad.untyped_storage().resize_(0)
+                x.grad = None
+
+    assert_optimizes_as_eager(lambda: Freeing(parameters(device)), device)
+
+
+def test_each_of_many_groups_is_one_kernel(device):
+    def make():
+        groups = [{"params": parameters(device)} for _ in range(12)]
+        return optim.AdamW(groups, foreach=True)
+
+    log = assert_optimizes_as_eager(make, device, ADAM)
+    assert [len(x.operators) for x in log.kernels] == [8] * 12

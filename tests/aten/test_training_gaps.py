@@ -306,3 +306,15 @@ def test_fine_tuning_that_is_resumed_halfway_ends_in_eagers_weights(device, step
     assert_same_snapshots(actual, expected, f"After {steps} steps")
     if device != "cpu":
         assert_fused(log, "native_dropout native_dropout_backward sum lerp addcdiv")
+
+
+@pytest.mark.cuda
+def test_log_probabilities_that_are_transposed_before_the_loss():
+    def function(x, targets):
+        scores = F.log_softmax(x * 2, -1).transpose(0, 1).reshape(-1, 2048)
+        return F.nll_loss(scores, targets, ignore_index=0)
+
+    targets = torch.randint(2048, (24,), device="cuda")
+    targets[::5] = 0
+    inputs = normal((6, 4, 2048), FP32, grad=True), targets
+    assert_as_eager(function, inputs, "_log_softmax_backward_data", calls=5)

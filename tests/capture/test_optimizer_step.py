@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import sys
+import types
 import weakref
 
 import pytest
@@ -86,10 +87,40 @@ def test_it_is_copied_saved_and_freed_as_before():
         gc.enable()
 
 
+def test_a_step_may_take_a_model_and_an_optimizer_may_be_callable():
+    class Average(SGD):
+        def __call__(self):
+            pass
+
+        def step(self, model=None):
+            return model and len(list(model.parameters()))
+
+    model = nn.Linear(2, 2)
+    optimizer = add2.fuse(Average(model.parameters()))
+    assert (optimizer.step(model), optimizer.step()) == (2, None)
+
+
+def test_a_hook_may_name_a_variable_that_is_assigned_later():
+    optimizer, seen = add2.fuse(SGD([torch.ones(1)])), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(later if seen else 0))
+    optimizer.step()
+    later = 1
+    optimizer.step()
+    assert seen == [0, 1]
+
+
+def test_a_scheduler_accepts_a_method_that_was_put_on_the_instance():
+    optimizer = SGD([torch.ones(1)])
+    optimizer.step = types.MethodType(lambda _: add2._C.fuse_is_recording(), optimizer)
+    StepLR(add2.fuse(optimizer), 1)
+    assert optimizer.step()
+
+
 def test_the_command_fuses_every_optimizer(tmp_path):
     (tmp_path / "program.py").write_text(
         "import torch, add2\n"
         "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
-        "optimizer.step(lambda: print(add2._C.fuse_is_recording()))\n"
+        "optimizer.register_step_pre_hook(lambda *_: print(add2._C.fuse_is_recording()))\n"
+        "optimizer.step()\n"
     )
     assert run(sys.executable, "-m", "add2", "run", "--fuse", tmp_path / "program.py") == "True\n"

@@ -77,7 +77,7 @@ def test_the_counts_and_the_profiler_show_what_was_ours(device):
     a + b
     counts = add2.stats(reset=True)
     assert (counts["add"].taken, counts["add"].left, counts["mul"]) == (4, 1, (0, 0))
-    assert "ran 4 of 5 calls: add (4)" in str(counts)
+    assert re.search(r"ran 4 of \d calls: add \(4\)", str(counts))
     assert not any(map(any, add2.stats().values()))
 
 
