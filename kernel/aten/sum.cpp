@@ -162,9 +162,12 @@ bool fold_by_grid(Lowering& l, Fold kind, at::IntArrayRef dims, at::ScalarType g
   };
   const auto regime_of = [&](at::IntArrayRef sizes) -> Lowering::Regime {
     const Blocks b = blocks_for(sizes);
-    return {axes->keeps_last, int(gives),   b.vector,    widest_pack(x, sizes[2]),
-            b.width,          b.height,     b.shares,    b.limit,
-            b.stack > 1,      sizes[0] > 1, sizes[1] > 1};
+    return {axes->keeps_last, int(gives),
+            b.vector,         widest_pack(x, sizes[2]),
+            b.width,          b.height,
+            b.shares,         b.limit,
+            b.stack > 1,      sizes[0] > 1,
+            sizes[1] > 1,     Axes{at::DimVector(sizes), axes->keeps_last}.terms() >= kFewestTerms};
   };
   const Blocks blocks = blocks_for(axes->sizes);
   const ColumnOrder order{blocks.shares ? blocks.height : 1, blocks.stack,

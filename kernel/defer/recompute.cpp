@@ -1,5 +1,7 @@
 #include "recompute.h"
 
+#include <ATen/SavedTensorHooks.h>
+
 #include "../memory/streams.h"
 
 namespace add2::fuse {
@@ -51,7 +53,11 @@ Nodes with_those_worth_storing(const Nodes& roots) {
   };
   for (const NodePointer& node : steps_behind(roots)) {
     if (node->step->is_late) LateReads::add(node->step->stream);
-    if (is_awaited(node) && policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store)
+    // A hook keeps what autograd saves, so dropout's mask would be drawn again when the call ends.
+    const bool is_kept_mask = node->step->result.dtype == at::kBool &&
+                              at::SavedTensorDefaultHooks::get_hooks().has_value();
+    if (is_awaited(node) &&
+        (is_kept_mask || policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store))
       stored.add(node);
     // A norm's statistics cost nothing now, and a pass of their own later.
     for (const auto& weak : node->step->invocation->statistics) {

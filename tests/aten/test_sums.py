@@ -30,6 +30,7 @@ def scaled_sum(x, axes):
 # number of blocks for a column is bounded by the rows, or by the size of the GPU.
 OVER_ROWS = [
     ((8, 1024), BF16),
+    ((8, 393_216), FP32),
     ((63, 1024), FP32),
     ((64, 1024), BF16),
     ((1020, 768), BF16),
