@@ -46,7 +46,7 @@ def random(shape, dtype=torch.float32, device="cpu", special=False):
         odd = [torch.inf, -torch.inf, torch.nan, 0.0, -0.0, limits.tiny / 4, limits.max, limits.min]
         count = values.numel() // 10
         where, which = (
-            torch.randint(values.numel(), (count,), device=device),
+            torch.randperm(values.numel(), device=device)[:count],
             torch.randint(len(odd), (count,), device=device),
         )
         values.view(-1)[where] = torch.tensor(odd, dtype=dtype, device=device)[which]

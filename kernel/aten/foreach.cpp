@@ -104,7 +104,7 @@ bool foreach (Lowering& l) {
   if (!results) return false;
   // An optimizer has a few tables for each group of parameters, and never returns to an earlier
   // group. Keeping them all would make each call's search longer, and hold their memory.
-  constexpr size_t kOpenTables = 6;
+  constexpr size_t kOpenTables = 4;
   Tape::get().run_lists(kOpenTables);
   if (!writes) return l.list_result = std::move(results), true;
   for (const c10::IValue& item : targets) item.toTensor().unsafeGetTensorImpl()->bump_version();

@@ -108,11 +108,12 @@ bool gather_backward(Lowering& l) {
   const bool flushes =
       grad.scalar_type() == at::kFloat && !at::globalContext().deterministicAlgorithms();
   return l.finish({recorded([&] {
-    const Tensor values = grad.contiguous() + 0;
-    return one_hot(
-        index.contiguous(),
+    const Tensor values = grad.reshape({-1, 1}).contiguous() + 0;
+    const Tensor rows = one_hot(
+        index.reshape({-1, 1}).contiguous(),
         flushes ? values.masked_fill(values.abs() < std::numeric_limits<float>::min(), 0) : values,
         self.size(-1));
+    return at::_unsafe_view(rows, self.sizes());
   })});
 }
 

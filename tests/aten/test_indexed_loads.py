@@ -237,8 +237,8 @@ def test_a_load_from_a_slice_with_gaps_that_was_just_written(load, device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("is_deterministic", [False, True])
-def test_a_subnormal_gradient_of_gather(is_deterministic):
-    inputs = normal((8, 2048), FP32, grad=True), torch.randint(2048, (8, 1), device="cuda")
+def test_a_subnormal_gradient_of_gather_in_a_batch_of_one(is_deterministic):
+    inputs = normal((1, 8, 2048), FP32, grad=True), torch.randint(2048, (1, 8, 1), device="cuda")
     torch.use_deterministic_algorithms(is_deterministic)
     try:
         like = partial(torch.full_like, fill_value=1e-40)

@@ -5,6 +5,7 @@ import torch
 from torch import nn, optim
 
 import add2
+from support import random
 from training_support import (
     BF16,
     DTYPES,
@@ -481,3 +482,38 @@ def test_each_of_many_groups_is_one_kernel(device):
 
     log = assert_optimizes_as_eager(make, device, ADAM)
     assert [len(x.operators) for x in log.kernels] == [8] * 12
+
+
+def unary_forms(a, b):
+    names = "sign round sigmoid rsqrt reciprocal expm1 tanh log1p abs neg floor ceil trunc exp log"
+    scaled = torch._foreach_mul(a, 1.5)
+    return [getattr(torch, f"_foreach_{name}")(scaled) for name in names.split()]
+
+
+def binary_forms(a, b):
+    return [
+        *(torch._foreach_pow(a, x) for x in (2, 0.5, b)),
+        *(torch._foreach_lerp(a, b, x) for x in ([0.1, 0.7], b)),
+        torch._foreach_maximum(a, 0.1),
+        torch._foreach_minimum(a, b),
+        torch._foreach_clamp_max(a, [0.1, -0.0]),
+        torch._foreach_sub(a, [0.1, 0.3]),
+        torch._foreach_div(a, 0.3),
+        torch._foreach_addcmul(a, b, b),
+        torch._foreach_addcdiv(a, b, a, [1, 0.3]),
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=case_id)
+@pytest.mark.parametrize("forms", [unary_forms, binary_forms])
+def test_list_forms_that_no_stock_optimizer_uses(forms, dtype):
+    class Custom(optim.SGD):
+        def step(self):
+            return forms(self.param_groups[0]["params"][:2], self.param_groups[0]["params"][2:])
+
+    def program(fuse):
+        optimizer = fuse(Custom([random((4099,), dtype, "cuda", special=True) for _ in range(4)]))
+        return lambda: {"results": optimizer.step()}
+
+    assert_steps_as_eager(program, "cuda", "sign" if forms is unary_forms else "pow")

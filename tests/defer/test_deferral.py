@@ -25,6 +25,7 @@ from support import (
     recording_everything,
     run_python,
     vectors,
+    warm_up,
 )
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -455,7 +456,7 @@ def test_record_stream_holds_for_a_guarded_tensor():
 @pytest.mark.cuda
 def test_the_host_waits_only_for_unknown_code():
     def waits(work):
-        work()
+        warm_up(work)
         with torch.profiler.profile() as profile:
             work()
         return [x.name for x in profile.events()].count("cudaStreamSynchronize")
