@@ -5,6 +5,7 @@ import torch
 from torch import nn, optim
 
 import add2
+from support import random
 from training_support import (
     BF16,
     DTYPES,
@@ -458,3 +459,61 @@ def test_lists_that_do_not_match_raise_torchs_error(device):
     a = [normal(x, FP32, device) for x in SHAPES]
     with taking_small_calls(), pytest.raises(RuntimeError, match="same number of tensors"):
         add2.fuse(average)(a, a[1:])
+
+
+def test_a_step_may_free_the_storage_of_its_gradients(device):
+    class Freeing(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            weights = self.param_groups[0]["params"]
+            torch._foreach_mul_(weights, 0.9)
+            torch._foreach_add_(weights, [x.grad for x in weights])
+            for x in weights:
+                x.grad.untyped_storage().resize_(0)
+                x.grad = None
+
+    assert_optimizes_as_eager(lambda: Freeing(parameters(device)), device)
+
+
+def test_each_of_many_groups_is_one_kernel(device):
+    def make():
+        groups = [{"params": parameters(device)} for _ in range(12)]
+        return optim.AdamW(groups, foreach=True)
+
+    log = assert_optimizes_as_eager(make, device, ADAM)
+    assert [len(x.operators) for x in log.kernels] == [8] * 12
+
+
+def unary_forms(a, b):
+    names = "sign round sigmoid rsqrt reciprocal expm1 tanh log1p abs neg floor ceil trunc exp log"
+    scaled = torch._foreach_mul(a, 1.5)
+    return [getattr(torch, f"_foreach_{name}")(scaled) for name in names.split()]
+
+
+def binary_forms(a, b):
+    return [
+        *(torch._foreach_pow(a, x) for x in (2, 0.5, b)),
+        *(torch._foreach_lerp(a, b, x) for x in ([0.1, 0.7], b)),
+        torch._foreach_maximum(a, 0.1),
+        torch._foreach_minimum(a, b),
+        torch._foreach_clamp_max(a, [0.1, -0.0]),
+        torch._foreach_sub(a, [0.1, 0.3]),
+        torch._foreach_div(a, 0.3),
+        torch._foreach_addcmul(a, b, b),
+        torch._foreach_addcdiv(a, b, a, [1, 0.3]),
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=case_id)
+@pytest.mark.parametrize("forms", [unary_forms, binary_forms])
+def test_list_forms_that_no_stock_optimizer_uses(forms, dtype):
+    class Custom(optim.SGD):
+        def step(self):
+            return forms(self.param_groups[0]["params"][:2], self.param_groups[0]["params"][2:])
+
+    def program(fuse):
+        optimizer = fuse(Custom([random((4099,), dtype, "cuda", special=True) for _ in range(4)]))
+        return lambda: {"results": optimizer.step()}
+
+    assert_steps_as_eager(program, "cuda", "sign" if forms is unary_forms else "pow")
