@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import recording
-from .buffers import Results, borrowed, can_copy, distinct, layout, stand_in
+from .buffers import Allocations, Results, borrowed, can_copy, distinct, layout, stand_in
 from .cudart import PlainGraph
 from .flags import kernel_flags
 from .inner import InnerGraph
@@ -88,21 +88,20 @@ class BackwardGraph:
             for i, source in enumerate(graph.sources)
             if source.cast and not apart[i] and found[i]
         }
+        self._wide = Allocations([*self._narrow.values()], torch.float32)
         self._lengths = [len(x) for x in found]
         self._results = Results([*itertools.chain(*found)], seeds)
 
     def replay(self, given: Given, saved_arguments: Sequence[Tensor]) -> Found:
         """It changes nothing before it has allocated all that it needs."""
-        narrow = list(self._narrow.values())
-        wide = [torch.empty_like(x, dtype=torch.float32) for x in narrow]
-        memories = self._results.allocate()
+        wide, memories = self._wide.make(), self._results.allocate()
         for i, seed in self._seeds.items():
             seed.copy_(distinct(given[i]))
         for x in saved_arguments if isinstance(self._graph, PlainGraph) else ():
             x.data_ptr()  # This makes `fuse` finish its deferred work on the tensor.
         self._graph.replay()
-        if narrow:
-            torch._foreach_copy_(wide, narrow)
+        if wide:
+            torch._foreach_copy_(wide, [*self._narrow.values()])
         found = regrouped(self._results.copy_into(memories, given), self._lengths)
         for i, x in zip(self._narrow, wide, strict=True):
             found[i].append(x)

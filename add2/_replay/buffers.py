@@ -1,11 +1,13 @@
 """The tensors at a CUDA graph's fixed addresses, and the copies into and out of them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 # Kernels, and with them the order of sums, are chosen by an address's remainder.
@@ -76,6 +78,21 @@ def borrowed(x: Tensor) -> Tensor:
         return _with_bits(alias, x.is_conj(), x.is_neg())
 
 
+class Allocations:
+    """`empty_like` for a list. A block has dozens of gradients, so each call counts."""
+
+    def __init__(self, models: Sequence[Tensor], dtype: torch.dtype | None = None) -> None:
+        likes = (torch.empty_like(x, dtype=dtype) for x in models)
+        self._layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in likes]
+        self._device = models[0].device if models else None
+
+    def make(self) -> list[Tensor]:
+        device = self._device
+        if device and device.index is not None and device.index == torch._C._cuda_getDevice():
+            return [*itertools.starmap(_empty_strided_cuda, self._layouts)]  # Inductor's shortcut.
+        return [torch.empty_strided(*x[:2], dtype=x[2], device=device) for x in self._layouts]
+
+
 def _start(x: Tensor) -> int:
     return int(x.storage_offset()) * x.itemsize
 
@@ -128,6 +145,7 @@ class Results:
         self.items = [
             self._described(x, arguments) if isinstance(x, Tensor) else x for x in results
         ]
+        self._allocations = Allocations(self._memories)
         small = [i for i, x in enumerate(self._memories) if x.nbytes <= _MAX_BATCHED_BYTES]
         dtypes = {self._memories[i].dtype for i in small}
         self._batches = [[i for i in small if self._memories[i].dtype == x] for x in dtypes]
@@ -153,7 +171,7 @@ class Results:
 
     def allocate(self) -> list[Tensor]:
         """A step of its own, so that memory runs out before a replay has changed anything."""
-        return [torch.empty_like(x) for x in self._memories]
+        return self._allocations.make()
 
     def copy_into(self, memories: list[Tensor], arguments: Any) -> list[Any]:
         """Returns the results. The copy runs at once, as any read of borrowed memory does."""

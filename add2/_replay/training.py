@@ -178,6 +178,7 @@ class TrainingCapture(Capture):
         traced, has_custom_operators = self._traced, self._traced.effects.has_custom_operators
         try:
             if key not in traced.rehearsed and not has_custom_operators:
+                recording.release_cached_memory()  # The side stream could not use it.
                 with recording.on_side_stream(self.device):
                     recording.rehearse(partial(self.graph.gradients, self.roots(given), apart))
                 recording.release_cached_memory()

@@ -10,12 +10,14 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import add2
+from add2._regions import region
 from add2._replay import counters
 from emulator import replaying_on
 from support import same_bits
 
 WIDTH = 16
 STEPS_TO_REPLAY = 4  # The next step is the first that is replayed.
+_traces = set()  # They would go with their model, and each test would spend its time on tracing.
 
 
 class Block(nn.Module):
@@ -126,5 +128,6 @@ def assert_as_eager(program, device, make=Model):
         with replaying_on(device):
             result = program(loop := Loop(device, is_replayed, make))
         outcomes.append(loop.outcome())
+    _traces.update(region._shared[Block].traces if Block in region._shared else ())
     assert not differences(*outcomes), reasons()
     return result

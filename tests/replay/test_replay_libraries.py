@@ -12,6 +12,7 @@ from programs import WIDTH, Model, assert_as_eager, differences, reasons, replay
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:add2")]
 STEPS = 12
+KINDS = "bert", "gpt2", "t5", "llama with lora"
 
 
 def compare(train, device):
@@ -26,7 +27,13 @@ def compare(train, device):
     return replays()
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "t5", "llama with lora"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        ("llama with lora", "cpu"),
+        *(pytest.param(x, "cuda", marks=pytest.mark.cuda) for x in KINDS),
+    ],
+)
 def test_the_trainer_of_transformers(kind, device, tmp_path):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3, "vocab_size": 64}

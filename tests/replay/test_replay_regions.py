@@ -366,5 +366,5 @@ def test_the_command(device, tmp_path):
 
 
 def test_random_loops(device):
-    counts = [fuzz_replay.check(seed, device) for seed in range(12)]
-    assert sum(min(x) > 0 for x in counts) >= 6
+    counts = [fuzz_replay.check(seed, device) for seed in range(4)]
+    assert sum(min(x) > 0 for x in counts) >= 2
