@@ -83,7 +83,7 @@ with warnings.catch_warnings():
         ((9, 24, 7, 7), "contiguous"),
         ((5, 40, 31, 30), "contiguous"),
         ((9, 72, 31, 29), "channels last"),
-        ((3, 33, 5, 5), "channels last"),
+        ((4, 33, 5, 5), "channels last"),
     ]:
         x, weight = normal(shape, BF16, layout=layout, grad=True), normal(shape[1], FP32, grad=True)
         assert_step_as_eager(
