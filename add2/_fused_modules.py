@@ -8,7 +8,7 @@ descriptors, one on `nn.Module` for the calls, and three on the module's class f
 import functools
 import importlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from torch import nn
@@ -27,9 +27,11 @@ _REPLAY_FLAG = "_add2_replays"
 
 class _Thread(threading.local):
     is_unfused = False
+    # The ids of the replay regions inside the module that is being called. None outside any.
+    regions: Set[int] | None = None
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 class _FusedCall:
@@ -39,22 +41,31 @@ class _FusedCall:
     """
 
     covers_every_module = replays_every_module = False
-    regions: Any = None  # add2._regions.region, once replay has been asked for.
+    call_of: Any = None  # That of add2._regions.region, once replay has been asked for.
 
     def __get__(self, module: nn.Module | None, owner: type) -> Callable[..., Any] | None:
         if is_dynamo_compiling() or module is None:
             return None
-        # Inside torch.compile, Dynamo would trace the frames that decide about a replay.
-        if self.regions and not _thread.is_unfused and get_eval_frame_callback() is None:
-            is_flagged = self.replays_every_module or _REPLAY_FLAG in module.__dict__
-            if call := self.regions.call_of(module, is_flagged):
-                is_nested = C.fuse_is_recording()
-                return call if is_nested else functools.partial(_call_fused, type(module), call)
+        # Most calls are of a region's submodules, and must cost next to nothing.
+        may_replay = self.call_of and ((regions := thread.regions) is None or id(module) in regions)
+        if may_replay and (call := self._replaying_call(module, is_block=regions is not None)):
+            return call
         if C.fuse_is_recording():
             return None
-        if (_FLAG not in module.__dict__ and not self.covers_every_module) or _thread.is_unfused:
+        if (_FLAG not in module.__dict__ and not self.covers_every_module) or thread.is_unfused:
             return None
         return functools.partial(_call_fused, type(module), module._call_impl)
+
+    def _replaying_call(self, module: nn.Module, is_block: bool) -> Callable[..., Any] | None:
+        if not (is_block or self.replays_every_module or _REPLAY_FLAG in module.__dict__):
+            return None
+        # Inside torch.compile, Dynamo would trace the frames that decide about a replay.
+        if thread.is_unfused or get_eval_frame_callback() is not None:
+            return None
+        call = self.call_of(module, is_block)
+        if call is None or C.fuse_is_recording():
+            return call
+        return functools.partial(_call_fused, type(module), call)
 
 
 def _call_fused(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +80,11 @@ class Unfused:
         self._module = module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        before, _thread.is_unfused = _thread.is_unfused, True
+        before, thread.is_unfused = thread.is_unfused, True
         try:
             return self._module(*args, **kwargs)
         finally:
-            _thread.is_unfused = before
+            thread.is_unfused = before
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -109,6 +120,7 @@ class _Attribute:
 @functools.cache
 def _install() -> None:
     never_compile(_FusedCall.__get__)
+    never_compile(_FusedCall._replaying_call)
     never_compile(_call_fused)
     nn.Module._compiled_call_impl = _FusedCall()  # type: ignore[assignment]
     every_name = nn.Module.__dir__
@@ -120,7 +132,8 @@ def _install() -> None:
 
 
 def _install_replay() -> None:
-    _FusedCall.regions = importlib.import_module("._regions.region", __package__)
+    region = importlib.import_module("._regions.region", __package__)
+    _FusedCall.call_of = staticmethod(region.call_of)
 
 
 def fuse_module(module: nn.Module, replay: bool = False) -> None:

@@ -27,7 +27,15 @@ from models import switched
 from processes import Stage, in_stages
 from results import Goal, Results, Row, argument_parser
 from timing import count_synchronizations, kernel_time, race, synchronize
-from workloads import JOBS, TRAINING_STEPS, Fuse, Job, MakeOptimizer, stock_optimizer
+from workloads import (
+    CHANGING_SHAPES,
+    JOBS,
+    TRAINING_STEPS,
+    Fuse,
+    Job,
+    MakeOptimizer,
+    stock_optimizer,
+)
 
 FIRST_STEPS = 3
 REPLAY_FIRST_STEPS = 6  # Replay captures in the fifth step,
@@ -225,6 +233,10 @@ class Trial:
         self.reserved_megabytes[name] = round((copy.peak_reserved_bytes - reserved) / 2**20)
         if copy.contender.starts_cold:
             self.first_seconds[name] = microseconds / 1e6
+        if name == "torch" and JOBS[self.name].group == CHANGING_SHAPES:
+            # cuDNN plans for each new shape. Whichever copy came first would pay that for all.
+            for _ in range(REPLAY_SETTLED_STEPS + self.rounds):
+                copy.step()
         if name == "torch" and self.device == "cuda":
             self.syncs[name] = count_synchronizations(copy.workload.step)
         if name == "replay" or not copy.contender.exact:

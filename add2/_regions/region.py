@@ -7,7 +7,6 @@ logged, and compared with a trace; and from then on that trace, for as long as i
 import contextlib
 import functools
 import inspect
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Set
@@ -17,10 +16,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
+from torch.utils._pytree import tree_leaves
 
+from .._fused_modules import thread
 from .._replay import cache, casts, engine, recording
 from .._replay.counters import WARMING_UP, Counts, NotReplayable, Reason, counts_of
-from .._replay.replayed import Replayed, find_interception, hint
+from .._replay.replayed import NO_ROOM, Replayed, find_interception, hint
 from . import choice
 from .operators import Log
 
@@ -33,6 +34,7 @@ _MAX_GPU_OVER_HOST = 2  # Above this, the host's time is hidden behind the GPU's
 # few traces have gone to waste, its calls must first have taken about as long as a trace does.
 _RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
 _USES_THAT_PAY = 8
+_CALLS_OF_REST = 32
 _MAX_TRIES = 2  # Once so many equal blocks have failed to trace, the others do not try.
 _CALLS_WATCHED = 5  # For their use of autocast, before the region has a trace.
 _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
@@ -43,14 +45,6 @@ _GPU_BOUND = Reason("it does not wait for the host")
 _TOO_SMALL = Reason("it has too few operators to gain from a replay")
 
 _Watch = Callable[[Callable[[], Any]], Any]  # It makes a call, and takes note of something.
-
-
-class _Thread(threading.local):
-    # The ids of the regions inside the module that is being called. None outside any.
-    regions: Set[int] | None = None
-
-
-thread = _Thread()
 
 
 @dataclass
@@ -81,18 +75,11 @@ class _History:
     failures: int = 0
     reason: Reason = WARMING_UP
     stopwatch: recording.Stopwatch | None = None
+    rest: int = 0  # The calls for which no guard is checked, since the last one was of no use.
 
 
 _shared: "weakref.WeakKeyDictionary[type, _Shared]" = weakref.WeakKeyDictionary()
 _regions: dict[int, "Region"] = {}
-
-
-def region_of(module: nn.Module, is_block: bool) -> "Region":
-    if (region := _regions.get(id(module))) is None:
-        region = _regions[id(module)] = Region(module)
-        weakref.finalize(module, _regions.pop, id(module)).atexit = False
-    region.is_block |= is_block
-    return region
 
 
 def _signature_of(value: Any) -> Hashable:
@@ -115,7 +102,9 @@ def _cached_weights_of(module: nn.Module) -> list["weakref.ref[Tensor]"]:
 
 
 def _device_of(module: nn.Module, values: tuple[Any, ...]) -> torch.device | None:
-    devices = (x.device for x in (*values, *module.parameters()) if isinstance(x, Tensor))
+    devices = (
+        x.device for x in (*tree_leaves(values), *module.parameters()) if isinstance(x, Tensor)
+    )
     return next(filter(recording.supports, devices), None)
 
 
@@ -159,9 +148,13 @@ class Region:
         self._recent.append(signature)
         if (history := self._histories.get(signature)) is None:
             history = self._add_history(signature)
+        if history.rest:
+            history.rest -= 1
+            self._counts.not_replayed[history.reason] += 1
+            return self._run_python(module, args, kwargs)
         for version in history.versions:
             if version.trace.holds(module, args, kwargs):
-                return self._run_version(version, module, args, kwargs)
+                return self._run_version(history, version, module, args, kwargs)
         try:
             return self._run_without_version(history, signature, module, args, kwargs)
         finally:
@@ -172,15 +165,23 @@ class Region:
             self._histories = {k: x for k, x in self._histories.copy().items() if x.versions}
         return self._histories.setdefault(signature, _History())
 
-    def _run_version(self, version: _Version, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if reason := version.replayed.refusal:
+    def _run_version(
+        self, history: _History, version: _Version, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        replayed = version.replayed
+        if reason := replayed.refusal:
             if version.trace.graph.obstacle and not self._inner:
                 self._descend(module)
             self._counts.not_replayed[reason] += 1
-            return self._run_python(module, args, kwargs)
-        version.uses += 1
-        self._waste -= version.uses == _USES_THAT_PAY
-        return version.call(module, args, kwargs)
+            outcome = self._run_python(module, args, kwargs)
+        else:
+            version.uses += 1
+            self._waste -= version.uses == _USES_THAT_PAY
+            outcome = version.call(module, args, kwargs)
+            reason = NO_ROOM if replayed.lacks_room else None
+        if reason and len(history.versions) == 1:
+            history.reason, history.rest = reason, _CALLS_OF_REST
+        return outcome
 
     def _run_python(
         self, module: nn.Module, args: Any, kwargs: Any, watch: _Watch | None = None
@@ -272,11 +273,11 @@ class Region:
     ) -> None:
         if len(log.entries) < _MIN_OPERATORS:
             raise NotReplayable(*_TOO_SMALL)
+        self._waste += 1  # Until the version has been used enough.
         if log.obstacle:
             raise NotReplayable(*log.obstacle)
         from .trace import Trace  # Importing Dynamo takes seconds.
 
-        self._waste += 1  # Until the version has been used enough.
         trace = next((x for x in list(self._shared.traces) if x.holds(module, args, kwargs)), None)
         operators = hash(tuple(x.call[0] for x in log.entries))
         failures = self._shared.failures.setdefault((signature, operators, history.failures), [])
@@ -306,10 +307,10 @@ class Region:
         self._weights = _cached_weights_of(module)
 
 
-def call_of(module: nn.Module, is_flagged: bool) -> Callable[..., Any] | None:
-    """What to call in place of the module's `_call_impl`, if the module is a region."""
-    regions = thread.regions
-    if is_flagged if regions is None else id(module) in regions:
-        region = region_of(module, is_block=regions is not None)
-        return None if region.is_dormant else functools.partial(region, module)
-    return None
+def call_of(module: nn.Module, is_block: bool) -> Callable[..., Any] | None:
+    """What to call in place of the `_call_impl` of an outermost module, or of one of its blocks."""
+    if (region := _regions.get(id(module))) is None:
+        region = _regions[id(module)] = Region(module)
+        weakref.finalize(module, _regions.pop, id(module)).atexit = False
+    region.is_block |= is_block
+    return None if region.is_dormant else functools.partial(region, module)

@@ -37,7 +37,7 @@ class Record:
 
     def __init__(self, cache: "GraphCache", key: Hashable, storages: Iterable[object]) -> None:
         self.captures: list[Capture] = []
-        self.trains = self.has_backward = False
+        self.trains = self.has_backward = self.lacks_room = False
         self.has_kernels = False  # Whether the last call needed nothing to be compiled.
         self.calls = self.replays = self.overflows = self.last_call = self.needed_bytes = 0
         self.doubts: set[int] = set()  # The backward passes that showed a reason against a capture.
@@ -181,6 +181,7 @@ class GraphCache:
         self, record: Record, capture: Callable[[], Capture], stand_ins: int, device: torch.device
     ) -> Capture | None:
         """Gives the record a graph, if there is room for one with `stand_ins` bytes of copies."""
+        record.lacks_room = True
         if not _make_room(record, stand_ins + record.needed_bytes, device):
             record.calls = -_PAUSE if record.trains else record.calls
             return None
@@ -194,6 +195,7 @@ class GraphCache:
             # Without gradients, nothing tells beforehand how large the intermediates are.
             others = [x for x in records() if not x.trains]
             if record.trains or held_bytes(others, device) <= _budget(False, device):
+                record.lacks_room = False
                 return record.captures[-1]
             record.overflows += 1  # A pool cannot shrink, so the graphs that share it go too.
             _drop_graphs(device, kinds=[False])

@@ -72,7 +72,8 @@ class Purpose(enum.Enum):
 class Pool:
     """The memory of graphs that replay on one stream. It goes with the last of them."""
 
-    abandoned_bytes = 0  # The allocator keeps a dead pool's memory, but serves nothing from it.
+    # The allocator keeps the memory of a dead pool or a rehearsal, but not for the program's use.
+    abandoned_bytes = 0
 
     def __init__(self, purpose: Purpose, device: torch.device, is_plain: bool) -> None:
         self.purpose, self.device, self.is_plain = purpose, device, is_plain
@@ -246,11 +247,13 @@ def rehearse(call: Callable[[], object]) -> None:
 
     A capture can neither compile nor verify a kernel, and would keep torch's own for good.
     """
+    reserved = torch.cuda.memory_reserved()
     for count in range(1, _MAX_REHEARSALS + 1):
         before = compilations()
         call()
         if count >= _MIN_REHEARSALS and compilations() == before:
             break
+    Pool.abandoned_bytes += max(torch.cuda.memory_reserved() - reserved, 0)
 
 
 @functools.cache

@@ -28,7 +28,8 @@ _INTERCEPTED = Reason("a dispatch mode, a transform, anomaly mode or a capture i
 _HAS_HOOKS = Reason("it runs under saved-tensor hooks, as in a non-reentrant checkpoint")
 _MOVES = Reason("a weight or a buffer has a new address at each call")
 _CAST_EARLIER = Reason("a call that was not replayed has cast its weights in this autocast block")
-_NO_GRAPH = Reason("its graphs are in use, or there is no room for another")
+_IN_USE = Reason("the memory of its graphs is in use")
+NO_ROOM = Reason("its graphs would exceed the limit on memory")
 _MAX_DOUBTS = 3
 
 
@@ -58,6 +59,7 @@ class Replayed:
         self._log_level, self._create_graph = log_level, engine.CreateGraphWatch()
         self.traced, self._counts, self._cache = traced, counts, cache.GraphCache()
         self.refusal: Reason | None = None  # Why no more calls are replayed.
+        self.lacks_room = False  # Whether the last call went without a graph for lack of memory.
 
     def __call__(self, *args: Any) -> Any:
         traced = self.traced
@@ -77,6 +79,7 @@ class Replayed:
             if record is None:
                 record = self._cache.add(key, (args[i].untyped_storage() for i in in_place))
             outcome = self._replay(record, args, copied, block)
+        self.lacks_room = outcome is NO_ROOM
         if not isinstance(outcome, Reason):
             self._counts.replayed += 1
             return outcome
@@ -129,14 +132,15 @@ class Replayed:
                 return self._give_up(x.refusal)
         capture = record.free_capture() or self._capture(record, args, copied)
         if capture is None or not capture.can_take(args):
-            is_warm = record.calls > 1 or record.captures
-            return self.refusal or (_NO_GRAPH if is_warm else WARMING_UP)
+            if record.captures:
+                return self.refusal or _IN_USE
+            return self.refusal or (NO_ROOM if record.lacks_room else WARMING_UP)
         try:
             memories = capture.results.allocate()
         except torch.OutOfMemoryError:
             record.overflows += 1
             cache.run_out_of_memory(self.traced.device)
-            return _NO_GRAPH
+            return NO_ROOM
         record.count_replay()
         return tuple(capture.replay(args, memories))
 

@@ -65,7 +65,6 @@ class TrainingCapture(Capture):
         super()._rehearse(args, copied)
         del self.saved
         self._release_leaves()
-        recording.release_cached_memory()  # The allocator would keep it for the side stream.
 
     def _like(self, own: Tensor, original: Tensor) -> Tensor:
         if not own.requires_grad:
@@ -181,7 +180,6 @@ class TrainingCapture(Capture):
                 recording.release_cached_memory()  # The side stream could not use it.
                 with recording.on_side_stream(self.device):
                     recording.rehearse(partial(self.graph.gradients, self.roots(given), apart))
-                recording.release_cached_memory()
                 traced.rehearsed.add(key)
             return BackwardGraph(self.graph, given, apart, self.pool, has_custom_operators)
         except torch.OutOfMemoryError:

@@ -13,7 +13,16 @@ import torch
 from . import diffusion, language, nanogpt, reinforcement, science, vision
 from .common import Fuse, MakeOptimizer, Setup, Workload, stock_optimizer
 
-__all__ = ["JOBS", "TRAINING_STEPS", "Fuse", "Job", "MakeOptimizer", "Workload", "stock_optimizer"]
+__all__ = [
+    "CHANGING_SHAPES",
+    "JOBS",
+    "TRAINING_STEPS",
+    "Fuse",
+    "Job",
+    "MakeOptimizer",
+    "Workload",
+    "stock_optimizer",
+]
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Job:
             return self.build(Setup(device, device == "cpu", fuse, optimizer))
 
 
-_WHOLE, TRAINING_STEPS = "complete jobs", "training steps"
+_WHOLE, TRAINING_STEPS, CHANGING_SHAPES = "complete jobs", "training steps", "changing shapes"
 _TRANSFORMERS, _PEFT = ("transformers",), ("transformers", "peft")
 
 JOBS = {
@@ -62,5 +71,5 @@ JOBS = {
     "qwen3-lora": Job(TRAINING_STEPS, language.lora_step, 5, _PEFT),
     "swin-t": Job(TRAINING_STEPS, vision.swin_step, 6, ("timm",)),
     "resnet50": Job(TRAINING_STEPS, vision.resnet_step, 5.5, ("timm",)),
-    "random-lengths": Job("changing shapes", language.finetune_on_random_lengths, 7, _TRANSFORMERS),
+    "random-lengths": Job(CHANGING_SHAPES, language.finetune_on_random_lengths, 7, _TRANSFORMERS),
 }

@@ -22,9 +22,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import add2
+from add2._regions import region
 from add2._replay import cache, counters
 from emulator import replaying_on
 from programs import WIDTH, Loop, Model, differences, differentiable_gradients, replays
+
+_traces = set()  # Kept for the next loops of the same model.
 
 LAYERS = {
     "linear": lambda: nn.Linear(WIDTH, WIDTH),
@@ -239,6 +242,9 @@ def check(seed, device, loops_per_model=1):
         expected = Run(seed, loops_per_model, device, is_replayed=False).outcome()
         with add2.enabled(device):
             actual = (run := Run(seed, loops_per_model, device, is_replayed=True)).outcome()
+    if seed % loops_per_model == 0:
+        _traces.clear()
+    _traces.update(x for shared in region._shared.values() for x in shared.traces)
     failed = [
         x.text for counts in counters.counts() for x in counts.not_replayed if "fail" in x.text
     ]

@@ -98,13 +98,23 @@ def differentiable_gradients(loss, inputs):
         return call() if loss.is_cuda else thread.submit(call).result()
 
 
+def _bytes_on_gpu(values):
+    tensors = [x for x in values if torch.is_tensor(x) and x.is_cuda]
+    flat = [x.flatten().clone(memory_format=torch.contiguous_format) for x in tensors]
+    return torch.cat([x.view(torch.uint8) for x in flat] or [torch.empty(0)])
+
+
 def differences(actual, expected):
     def is_same(a, b):
+        if torch.is_tensor(a) and torch.is_tensor(b) and a.is_cuda and are_equal_on_gpu:
+            return (a.dtype, a.shape, a.stride()) == (b.dtype, b.shape, b.stride())
         if torch.is_tensor(a) and torch.is_tensor(b):
             return same_bits(a, b) and a.stride() == b.stride()
         return type(a) is type(b) and a == b
 
     assert len(actual) == len(expected)
+    # One comparison for all, since each waits for a GPU that many processes may share.
+    are_equal_on_gpu = torch.equal(_bytes_on_gpu(actual), _bytes_on_gpu(expected))
     return [i for i, pair in enumerate(zip(actual, expected, strict=True)) if not is_same(*pair)]
 
 

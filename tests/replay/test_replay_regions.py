@@ -274,6 +274,7 @@ def test_graphs_stay_within_their_share_of_the_memory(no_graphs, monkeypatch):
     monkeypatch.setattr(cache, "_TRAINING_SHARE", whole / 3 / (1 << 36))
     part, (forward, _) = assert_as_eager(program, "cpu")
     assert 0 < forward < 6 and part < whole
+    assert "limit on memory" in reasons()[-1].text
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
