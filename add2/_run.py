@@ -45,7 +45,11 @@ def run(words: list[str]) -> None:
     parser.add_argument(
         "--replay", action="store_true", help="as --fuse, and replay repeated calls as CUDA graphs"
     )
-    parser.add_argument("--verify", action="store_true", help="check every call against torch")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="check every call against torch, unless it is replayed",
+    )
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAMES",
         help="operators to leave to torch, such as mul,cat",

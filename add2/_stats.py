@@ -91,8 +91,9 @@ def _summary(counts: dict[str, Counts], reset: bool) -> Iterator[str]:
         yield from _section("Fused", [_most_common(fused_calls)])
     if operators:
         traffic = f"{_size(moved)}, where eager would have moved {_size(eager_bytes)}"
+        saved = f" ({1 - moved / eager_bytes:.0%} saved)" if moved < eager_bytes else ""
         yield from _section("Kernels", [f"{kernels:,} for {operators:,} of eager's operators"])
-        yield from _section("Memory traffic", [f"{traffic} ({1 - moved / eager_bytes:.0%} saved)"])
+        yield from _section("Memory traffic", [traffic + saved])
     yield from _section("Left to torch", _left_to_torch(reset))
     yield from _section("Replayed", replayed)
     if not replayed and 2 * host_bound > sampled:

@@ -130,8 +130,7 @@ class _Names:
             (x,) = args
             is_readable = x.is_cpu and x.numel() <= _MAX_CONSTANT
             return operator, self.made.get(x), repr(x.tolist()) if is_readable else object()
-        autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-        return operator, self.of(args), self.of(sorted(kwargs.items())), kernel_flags(), autocast
+        return operator, self.of(args), self.of(sorted(kwargs.items())), kernel_flags()
 
     def of_outcome(self, outcome: Any) -> Any:
         leaves, structure = tree_flatten(outcome)

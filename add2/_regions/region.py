@@ -36,12 +36,14 @@ _RECENT_CALLS, _FREE_WASTE, _CALLS_THAT_PAY = 12, 3, 128
 _USES_THAT_PAY = 8
 _CALLS_OF_REST = 32
 _MAX_TRIES = 2  # Once so many equal blocks have failed to trace, the others do not try.
-_CALLS_WATCHED = 5  # For their use of autocast, before the region has a trace.
 _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
 
 _GLOBAL_HOOKS = Reason("a hook is registered for all modules")
 _NOT_ON_GPU = Reason("it has no tensor on a GPU")
 _GPU_BOUND = Reason("it does not wait for the host")
+_NO_BLOCKS = Reason("it is too large to be replayed whole, and has no repeated block")
+# Dynamo rewinds the random number generators after a trace, whoever has drawn from them meanwhile.
+_HAS_COMPANY = Reason("it cannot be traced while another thread may be using torch")
 _TOO_SMALL = Reason("it has too few operators to gain from a replay")
 
 _Watch = Callable[[Callable[[], Any]], Any]  # It makes a call, and takes note of something.
@@ -101,6 +103,11 @@ def _cached_weights_of(module: nn.Module) -> list["weakref.ref[Tensor]"]:
     return [weakref.ref(x) for x in module.parameters() if casts.may_be_cached(x)]
 
 
+def _count_hooks(module: nn.Module) -> int:
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return sum(len(getattr(x, kind)) for x in module.modules() for kind in kinds)
+
+
 def _device_of(module: nn.Module, values: tuple[Any, ...]) -> torch.device | None:
     devices = (
         x.device for x in (*tree_leaves(values), *module.parameters()) if isinstance(x, Tensor)
@@ -136,11 +143,13 @@ class Region:
             else:
                 self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=True)))
         if not self._is_small and not self.is_block:
+            if not self._inner:
+                self._count(_NO_BLOCKS)
             return self._run_python(module, args, kwargs)
         # Some releases of Dynamo do not guard against global hooks.
         reason = _GLOBAL_HOOKS if _has_any_global_hook() else self._refusal
         if reason := reason or find_interception(self._create_graph):
-            self._counts.not_replayed[reason] += 1
+            self._count(reason)
             return self._run_python(module, args, kwargs)
 
         values = *args, *kwargs.values()
@@ -150,7 +159,7 @@ class Region:
             history = self._add_history(signature)
         if history.rest:
             history.rest -= 1
-            self._counts.not_replayed[history.reason] += 1
+            self._count(history.reason)
             return self._run_python(module, args, kwargs)
         for version in history.versions:
             if version.trace.holds(module, args, kwargs):
@@ -158,7 +167,11 @@ class Region:
         try:
             return self._run_without_version(history, signature, module, args, kwargs)
         finally:
-            self._counts.not_replayed[history.reason] += 1
+            self._count(history.reason)
+
+    def _count(self, reason: Reason) -> None:
+        self._counts.not_replayed[reason] += 1
+        self._counts.left_out += bool(self._inner)
 
     def _add_history(self, signature: Hashable) -> _History:
         if len(self._histories) >= _MAX_SIGNATURES:
@@ -172,7 +185,7 @@ class Region:
         if reason := replayed.refusal:
             if version.trace.graph.obstacle and not self._inner:
                 self._descend(module)
-            self._counts.not_replayed[reason] += 1
+            self._count(reason)
             outcome = self._run_python(module, args, kwargs)
         else:
             version.uses += 1
@@ -203,12 +216,12 @@ class Region:
     def _using_autocasts_cache(self) -> contextlib.AbstractContextManager[None]:
         """A region whose shapes never repeat soon stops paying for this."""
         self._python_calls += 1
-        is_watched = self._version_count or self._python_calls <= _CALLS_WATCHED
-        references = self._weights if is_watched else ()
+        is_early = self._python_calls <= casts.CALLS_WATCHED
+        references = self._weights if is_early or self._version_count else ()
         weights = [x for reference in references if (x := reference()) is not None]
         if not weights or not (block := casts.Block.current(weights[0].device)):
             return contextlib.nullcontext()
-        if block.has_old_casts(weights):
+        if block.has_old_casts(weights, is_early):
             self._refusal = casts.HAS_OLD_CASTS
         if self._version_count:
             return block.real_call(weights)
@@ -219,6 +232,8 @@ class Region:
         self, history: _History, signature: Hashable, module: nn.Module, args: Any, kwargs: Any
     ) -> Any:
         history.misses += 1
+        if history.misses == 1 and history.versions and history.reason == WARMING_UP:
+            history.reason = history.versions[0].trace.why_not(module, args, kwargs)
         if history.misses == 1 and self._device is not None and torch.is_grad_enabled():
             cache.make_room_for_eager(self._device, _size_of(args, kwargs) / self._largest_size)
         # The first call is not timed, since it loads kernels and chooses algorithms.
@@ -238,6 +253,9 @@ class Region:
         if history.stopwatch.gpu_over_host() > _MAX_GPU_OVER_HOST:
             self._postpone(history, _GPU_BOUND, 2)  # Another process may have had the GPU.
             return run()
+        if not recording.is_only_thread():
+            self._postpone(history, _HAS_COMPANY, _CALLS_OF_REST)
+            return run()
 
         log = Log()
         outcome = run(log.run)
@@ -249,6 +267,7 @@ class Region:
             self._postpone(history, error.reason, _CALLS_THAT_PAY)
             if error.reason == _TOO_SMALL:
                 self.is_dormant = not self._version_count
+                self._counts.left_out += self._python_calls * self.is_dormant
             else:
                 self._descend(module)
         return outcome
@@ -260,7 +279,7 @@ class Region:
 
     def _descend(self, module: nn.Module) -> None:
         self._inner = frozenset(map(id, choice.blocks_of(module, must_repeat=False)))
-        self._python_calls += _CALLS_WATCHED  # The inner regions watch their own weights.
+        self._python_calls += casts.CALLS_WATCHED  # The inner regions watch their own weights.
 
     def _add_version(
         self,
@@ -279,8 +298,8 @@ class Region:
         from .trace import Trace  # Importing Dynamo takes seconds.
 
         trace = next((x for x in list(self._shared.traces) if x.holds(module, args, kwargs)), None)
-        operators = hash(tuple(x.call[0] for x in log.entries))
-        failures = self._shared.failures.setdefault((signature, operators, history.failures), [])
+        kind = signature, hash(tuple(x.call[0] for x in log.entries)), _count_hooks(module)
+        failures = self._shared.failures.setdefault((kind, history.failures), [])
         if trace is None and len(failures) >= _MAX_TRIES:
             raise NotReplayable(*failures[-1])
         try:
@@ -296,7 +315,7 @@ class Region:
         except Exception as error:  # The real call has been made, and its result must not be lost.
             raise NotReplayable(f"its trace failed: {error!r}".split("\n")[0]) from None
         self._shared.traces.add(trace)
-        replayed = Replayed(trace.graph, self._counts)
+        replayed = Replayed(trace.graph, self._counts, create_graph=self._create_graph)
         valid = [x for x in history.versions if x.trace.is_valid()]
         history.versions = [_Version(trace, replayed, trace.around(replayed)), *valid]
         history.misses = history.wait = 0

@@ -7,6 +7,7 @@ import builtins
 import inspect
 import itertools
 import random
+import re
 import traceback
 import types
 import warnings
@@ -22,10 +23,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._subclasses import fake_tensor
+from torch.distributions import Distribution
 from torch.fx import GraphModule
 
 from .._backend import ExactBackend, fused_graph
-from .._replay.counters import NotReplayable
+from .._replay.counters import NotReplayable, Reason
 from .._replay.traced import TracedGraph
 
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -66,7 +68,10 @@ class _Backend(ExactBackend):
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self.traced = TracedGraph(graph, inputs, fused_graph(graph))
-        self.side_effect = _find_side_effect(InstructionTranslator.current_tx().output.side_effects)
+        output = InstructionTranslator.current_tx().output
+        self.side_effect = _find_side_effect(output.side_effects)
+        if output.random_calls:
+            self.side_effect = "it draws from Python's `random`"
         return _stop
 
 
@@ -144,6 +149,15 @@ class Trace:
         arguments = {"module": module, "args": args, "kwargs": kwargs}
         return self.is_valid() and self._guards.root.check(arguments) and self._methods.hold()
 
+    def why_not(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason:
+        """For a call on which the trace does not hold."""
+        arguments = {"module": module, "args": args, "kwargs": kwargs}
+        parts = self.is_valid() and self._guards.root.check_verbose(arguments).verbose_code_parts
+        guard = (
+            " (Dynamo's guard: " + re.split(r"  #|\. ", parts[0])[0].strip() + ")" if parts else ""
+        )
+        return Reason(f"something has changed since it was traced{guard}")
+
     def around(self, graph: Callable[..., Any]) -> Call:
         """The traced call, with `graph` in the place of Dynamo's graph."""
         (name,) = (x for x in self._code.co_names if x.startswith("__compiled_fn"))
@@ -166,6 +180,7 @@ def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
     config = torch._dynamo.config
     settings = {name: x for name, x in _SETTINGS.items() if hasattr(config, name)}
     state = random.getstate()  # The bytecode draws the numbers that a graph takes from `random`.
+    validates = Distribution._validate_args  # Dynamo turns that off for the whole process.
     try:
         with config.patch(settings), _quietly():
             torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
@@ -175,6 +190,7 @@ def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
         raise _explained(error) from None
     finally:
         random.setstate(state)
+        Distribution.set_default_validate_args(validates)
 
 
 def _explained(error: Exception) -> NotReplayable:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import recording
-from .buffers import Allocations, Results, borrowed, can_copy, distinct, layout, stand_in
+from .buffers import Allocations, Results, borrowed, can_copy, distinct, is_plain, layout, stand_in
 from .cudart import PlainGraph
 from .flags import kernel_flags
 from .inner import InnerGraph
@@ -27,6 +27,8 @@ def regrouped(flat: Sequence[Tensor], lengths: Sequence[int]) -> Found:
 
 def copied_out(tensors: Sequence[Any], given: Mapping[int, Tensor]) -> list[Any]:
     """Copies on the current stream, of tensors that were allocated on the side stream."""
+    if not all(is_plain(x) for x in (*tensors, *given.values()) if x is not None):
+        return [x if x is None else x.clone() for x in tensors]
     results = Results(tensors, given)
     return results.copy_into(results.allocate(), given)
 
@@ -48,12 +50,7 @@ def key_of(given: Given, apart: Sequence[bool]) -> Hashable | None:
     """None if the gradients cannot be copied in. Their layouts pick kernels, as arguments' do."""
     layouts: list[Any] = []
     for x in given:
-        if x is not None and not (
-            type(x) is Tensor
-            and x.layout == torch.strided
-            and not (x._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(x))
-            and can_copy(x, is_addressed=False)
-        ):
+        if x is not None and not (is_plain(x) and can_copy(x, is_addressed=False)):
             return None
         layouts.append(x if x is None else (layout(x), x.is_conj(), x.is_neg()))
     return tuple(layouts), tuple(apart), kernel_flags()

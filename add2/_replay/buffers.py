@@ -20,6 +20,25 @@ def address(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
+def is_plain(x: Tensor) -> bool:
+    """Not sparse, batched or otherwise without memory of its own."""
+    return (
+        type(x) is Tensor
+        and x.layout == torch.strided
+        and not (x._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(x))
+    )
+
+
+def checksum(tensors: Sequence[Tensor]) -> Tensor:
+    """Of their storages. It shows a write through `.data`, which changes no version counter."""
+    sums = []
+    for x in tensors:
+        memory = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+        is_in_words = len(memory) > 0 and len(memory) % 4 == 0
+        sums.append((memory.view(torch.int32) if is_in_words else memory).sum(dtype=torch.int32))
+    return torch.stack(sums)
+
+
 def layout(x: Tensor) -> tuple[Any, ...]:
     """All that a stand-in has to match. `data_ptr` also makes `fuse` finish its work on `x`."""
     return x.data_ptr() % ALIGNMENT, x.shape, x.stride()
@@ -145,6 +164,20 @@ class Results:
         self.items = [
             self._described(x, arguments) if isinstance(x, Tensor) else x for x in results
         ]
+        # Autograd takes a gradient over as `.grad` unless another reference or a view holds it.
+        first: dict[int, int] = {}
+        tensors = {i: x for i, x in enumerate(results) if isinstance(x, Tensor)}
+        self._repeats = [
+            (i, j) for i, x in tensors.items() if (j := first.setdefault(id(x), i)) != i
+        ]
+        self._views = [
+            (i, first[id(base)], View.of(x, base))
+            for i, x in tensors.items()
+            if (base := x._base) is not None
+            and id(base) in first
+            and not base.requires_grad
+            and not (x.requires_grad or base.is_conj() or base.is_neg())
+        ]
         self._allocations = Allocations(self._memories)
         small = [i for i, x in enumerate(self._memories) if x.nbytes <= _MAX_BATCHED_BYTES]
         dtypes = {self._memories[i].dtype for i in small}
@@ -181,10 +214,15 @@ class Results:
             else:
                 sources = [self._memories[i] for i in batch]
                 torch._foreach_copy_([memories[i] for i in batch], sources)
-        return [
+        results: list[Any] = [
             _rebuilt(x, arguments if x.is_in_argument else memories) if type(x) is Result else x
             for x in self.items
         ]
+        for i, base, view in self._views:
+            results[i] = view.on(results[base], is_tracked=True)
+        for i, original in self._repeats:
+            results[i] = results[original]
+        return results
 
 
 def _rebuilt(result: Result, bases: Any) -> Tensor:

@@ -17,14 +17,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import engine, recording
+from .buffers import checksum
 from .counters import Reason
 from .engine import Node
 from .flags import Contexts, autocast_depth
 
+CALLS_WATCHED = 5  # The first calls, at which the values of the weights are compared.
 HAS_OLD_CASTS = Reason("its weights change inside an autocast block")
 IS_CAST_OUTSIDE = Reason("code outside it uses one of its weights under autocast")
 
@@ -75,6 +77,7 @@ class Block:
         cast = _use_under_autocast(leaf, torch.bfloat16)._saved_self
         self._witness = StorageWeakRef(cast.untyped_storage())
         self._versions: dict[int, int] = {}  # Of each weight at its first use.
+        self._checksums: dict[int, Tensor] = {}
         self.cached: set[int] = set()  # The weights of calls that went through the cache.
         self._replays: dict[int, tuple[_Replay, ...]] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}  # By backward pass and weight.
@@ -92,10 +95,15 @@ class Block:
             cls._latest = cls()
         return cls._latest
 
-    def has_old_casts(self, weights: Sequence[Tensor]) -> bool:
-        """Whether a weight has changed since its first use. The cache ignores that."""
+    def has_old_casts(self, weights: Sequence[Tensor], reads_values: bool) -> bool:
+        """Whether a weight has changed since its first use. The cache ignores that.
+
+        Only the values show a write through `.data`. They take too long to read at every call.
+        """
         first = self._versions.setdefault
         changed = [id(x) for x in weights if first(id(x), version := x._version) != version]
+        if reads_values and not recording.is_intercepted():
+            changed += [id(x) for x in weights if type(x) is nn.Parameter and self._differs(x)]
         if not self.cached.issuperset(changed):
             raise RuntimeError(
                 "add2: a weight was changed inside an autocast block, after a replayed call had "
@@ -104,6 +112,10 @@ class Block:
                 "torch.clear_autocast_cache() after."
             )
         return bool(changed)
+
+    def _differs(self, weight: Tensor) -> bool:
+        first = self._checksums.setdefault(id(weight), now := checksum([weight]))
+        return first is not now and not torch.equal(first, now)
 
     def add_replay(self, node: Node, weights: Sequence[int], dtype: torch.dtype) -> None:
         replay = (_Replay(weakref.ref(node), dtype),)

@@ -28,6 +28,7 @@ class Counts:
     replayed: int = 0
     backward_replayed: int = 0
     not_replayed: Counter[Reason] = field(default_factory=Counter)
+    left_out: int = 0  # Those of them that were handed on to inner regions, or were too small.
 
 
 _all: dict[tuple[str, str], Counts] = {}
@@ -54,7 +55,7 @@ class Miss(NamedTuple):
 def summary(limit: int = 5) -> tuple[float | None, list[Miss]]:
     """The share of calls that were replayed, and the most frequent reasons for the others.
 
-    The share is None if no call was considered for replay.
+    The share is of the innermost regions that are large enough. It is None if there was no call.
     """
     misses = [
         Miss(calls, x.name, reason.text, reason.line or x.line)
@@ -62,11 +63,11 @@ def summary(limit: int = 5) -> tuple[float | None, list[Miss]]:
         for reason, calls in x.not_replayed.items()
     ]
     replayed = sum(x.replayed for x in counts())
-    total = replayed + sum(x.calls for x in misses)
-    return replayed / total if total else None, sorted(misses, reverse=True)[:limit]
+    total = replayed + sum(max(x.not_replayed.total() - x.left_out, 0) for x in counts())
+    return replayed / max(total, 1) if counts() else None, sorted(misses, reverse=True)[:limit]
 
 
 def reset() -> None:
     for x in _all.values():
-        x.replayed = x.backward_replayed = 0
+        x.replayed = x.backward_replayed = x.left_out = 0
         x.not_replayed.clear()

@@ -19,6 +19,7 @@ Use: TypeAlias = tuple[Node, int]  # A node, and a position in its `next_functio
 OnTap: TypeAlias = Callable[[Use, dict[Use, Tensor]], None]
 
 _CALLS_AFTER_CREATE_GRAPH = 256
+_ENGINE_OPTIONS = "grad_tensors", "keep_graph", "create_graph", "inputs"
 
 
 def is_cast(node: Node) -> bool:
@@ -86,8 +87,9 @@ class Pass:
     _running: ClassVar[list["Pass"]] = []
     differentiable: ClassVar[int] = 0  # How many passes have had `create_graph=True`.
 
-    def __init__(self, roots: Sequence[Any]) -> None:
+    def __init__(self, roots: Sequence[Any], is_one_of_several: bool) -> None:
         self._roots = roots
+        self.is_one_of_several = is_one_of_several  # It has `inputs`, and retains the graph.
 
     @classmethod
     def through(cls, node: Node) -> "Pass | None":
@@ -174,8 +176,10 @@ def _watch_passes() -> None:
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def run_watched(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        Pass.differentiable += bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
-        Pass._running.append(started := Pass(roots))
+        options = dict(zip(_ENGINE_OPTIONS, args, strict=False)) | kwargs
+        Pass.differentiable += bool(options.get("create_graph"))
+        is_one_of_several = bool(options.get("keep_graph") and options.get("inputs"))
+        Pass._running.append(started := Pass(roots, is_one_of_several))
         try:
             return run(roots, *args, **kwargs)
         finally:

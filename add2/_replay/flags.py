@@ -51,8 +51,11 @@ _GETTERS: list[Callable[[], Any]] = [
     torch.get_default_dtype,
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
-    partial(torch.is_autocast_enabled, "cuda"),
-    partial(torch.get_autocast_dtype, "cuda"),
+    *(
+        partial(get, device)
+        for device in ("cpu", "cuda")
+        for get in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+    ),
 ]
 
 

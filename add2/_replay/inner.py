@@ -3,7 +3,7 @@
 The program's own graph has one node in its place. That node captures or runs this graph.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from . import casts, engine, recording
 from .buffers import View, borrowed, owner_of
 from .counters import NotReplayable
 from .engine import Edge, Use
+
+_SPARSE_GRADIENT_FLAGS = "_saved_sparse", "_saved_sparse_grad"  # Of `embedding` and `gather`.
 
 
 @dataclass
@@ -89,6 +91,8 @@ class InnerGraph:
     def __init__(self, own: Mapping[int, Tensor], outputs: Sequence[Tensor]) -> None:
         self.roots: list[GradientEdge] = [get_gradient_edge(x) for x in outputs]
         self.nodes = engine.nodes_behind(x.node for x in self.roots)
+        if any(getattr(x, name, False) for x in self.nodes for name in _SPARSE_GRADIENT_FLAGS):
+            raise NotReplayable("it has a sparse gradient")
         uses = engine.uses_by_edge(self.nodes)
         # A hook on such an output, or `autograd.grad` for it, would miss the uses inside.
         if any((x.node, x.output_nr) in uses for x in self.roots):
@@ -102,6 +106,12 @@ class InnerGraph:
         interior = {x.edge[0] for x in self.sources if not own[x.position].is_leaf}
         if not all(interior.issubset(engine.nodes_behind([x.node])) for x in self.roots):
             raise NotReplayable("its results are not all computed from the same arguments")
+
+    def are_apart(self, these: Set[int], those: Set[int]) -> bool:
+        """Whether a pass from some outputs frees no saved tensor that one from the others needs."""
+        first, second = (engine.nodes_behind(self.roots[i].node for i in x) for x in (these, those))
+        names = (name for node in set(first).intersection(second) for name in dir(node))
+        return these.isdisjoint(those) and not any(x.startswith("_raw_saved_") for x in names)
 
     def gradients(
         self,

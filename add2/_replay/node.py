@@ -111,7 +111,7 @@ class _Call:
         self._check_casts(ctx)
         if torch.is_grad_enabled():
             return self._by_input(ctx, self._differentiable_gradients(ctx, given, more_roots))
-        if self._finished_outputs and self._finished_outputs.isdisjoint(reached):
+        if self._finished_outputs and capture.graph.are_apart(self._finished_outputs, reached):
             saved = self._still_saved
         else:  # This raises as eager would: for a second pass, or a weight that was overwritten.
             saved = [*ctx.saved_tensors[1 : 1 + len(capture.saved_in_place)]]

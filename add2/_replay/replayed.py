@@ -13,7 +13,7 @@ from torch._logging._internal import getArtifactLogger
 
 from .._extension import C
 from . import cache, casts, engine, recording, training
-from .buffers import can_copy, layout, span_bytes
+from .buffers import can_copy, checksum, layout, span_bytes
 from .capture import Capture, can_rehearse
 from .counters import WARMING_UP, Counts, NotReplayable, Reason
 from .flags import Contexts, kernel_flags
@@ -26,6 +26,10 @@ _hints = getArtifactLogger("torch._dynamo.backends.add2", "perf_hints")
 
 _INTERCEPTED = Reason("a dispatch mode, a transform, anomaly mode or a capture is watching it")
 _HAS_HOOKS = Reason("it runs under saved-tensor hooks, as in a non-reentrant checkpoint")
+_HAS_GRADIENT_HOOKS = Reason("one of its weights has a hook on its gradient")
+_NO_BACKWARD = Reason("it runs with gradients on, but no backward pass has been seen")
+_IS_WRITTEN = Reason("an input or a result is changed through `.data` before the backward pass")
+_SEVERAL_PASSES = Reason("it has several backward passes, each for some of the weights")
 _MOVES = Reason("a weight or a buffer has a new address at each call")
 _CAST_EARLIER = Reason("a call that was not replayed has cast its weights in this autocast block")
 _IN_USE = Reason("the memory of its graphs is in use")
@@ -44,6 +48,14 @@ def find_interception(create_graph: engine.CreateGraphWatch) -> Reason | None:
     return NEEDS_CREATE_GRAPH if create_graph.is_recent() else None
 
 
+def _has_hooks(args: Sequence[Any], positions: Sequence[int]) -> bool:
+    """One node for the whole call would run the leaves' hooks in another order than eager."""
+    for i in positions:
+        if ((x := args[i])._backward_hooks or x._post_accumulate_grad_hooks) and x.is_leaf:
+            return True
+    return False
+
+
 def hint(counts: Counts, reason: Reason, level: int = logging.INFO) -> None:
     where = reason.line or counts.line
     _hints.log(level, "add2 does not replay %s (%s): %s", counts.name, where, reason.text)
@@ -55,8 +67,15 @@ class Replayed:
     A call that needs gradients is not captured before its backward pass has been seen too.
     """
 
-    def __init__(self, traced: TracedGraph, counts: Counts, log_level: int = logging.INFO) -> None:
-        self._log_level, self._create_graph = log_level, engine.CreateGraphWatch()
+    def __init__(
+        self,
+        traced: TracedGraph,
+        counts: Counts,
+        log_level: int = logging.INFO,
+        create_graph: engine.CreateGraphWatch | None = None,
+    ) -> None:
+        self._log_level, self._create_graph = log_level, create_graph or engine.CreateGraphWatch()
+        self._calls = 0
         self.traced, self._counts, self._cache = traced, counts, cache.GraphCache()
         self.refusal: Reason | None = None  # Why no more calls are replayed.
         self.lacks_room = False  # Whether the last call went without a graph for lack of memory.
@@ -64,7 +83,9 @@ class Replayed:
     def __call__(self, *args: Any) -> Any:
         traced = self.traced
         block = casts.Block.current(args[traced.castable[0]].device) if traced.castable else None
-        if block and block.has_old_casts([args[i] for i in traced.weights]):
+        self._calls += 1
+        is_early = self._calls <= casts.CALLS_WATCHED
+        if block and block.has_old_casts([args[i] for i in traced.weights], is_early):
             self._give_up(casts.HAS_OLD_CASTS)
         if reason := self._find_reason(args):
             self._counts.not_replayed[reason] += 1
@@ -93,6 +114,8 @@ class Replayed:
         """Why this call is not even looked up."""
         if reason := self.refusal or find_interception(self._create_graph):
             return reason
+        if torch.is_grad_enabled() and _has_hooks(args, self.traced.differentiable):
+            return _HAS_GRADIENT_HOOKS
         if self._cache.skips_call():
             return _MOVES
         if not self.traced.obstacle and not self.traced.is_analyzed:
@@ -132,9 +155,7 @@ class Replayed:
                 return self._give_up(x.refusal)
         capture = record.free_capture() or self._capture(record, args, copied)
         if capture is None or not capture.can_take(args):
-            if record.captures:
-                return self.refusal or _IN_USE
-            return self.refusal or (NO_ROOM if record.lacks_room else WARMING_UP)
+            return self.refusal or _why_no_graph(record)
         try:
             memories = capture.results.allocate()
         except torch.OutOfMemoryError:
@@ -197,14 +218,20 @@ class Replayed:
         elif not record.captures:
             if is_measured:
                 record.needed_bytes = max(recording.allocated_bytes(device) - before, 0)
-            self._observe_backward(record, made, self._cached(args) if block else [])
+            watched = [*made, *(args[i] for i in traced.transient)]
+            writes = _WriteWatch(watched if record.calls <= casts.CALLS_WATCHED else [])
+            self._observe_backward(record, made, self._cached(args) if block else [], writes)
         return results
 
     def _observe_backward(
-        self, record: cache.Record, made: list[Tensor], cached: list[Tensor]
+        self, record: cache.Record, made: list[Tensor], cached: list[Tensor], writes: "_WriteWatch"
     ) -> None:
-        """The hook holds no node and no tensor, which would keep the autograd graph alive."""
-        outputs = [(x.grad_fn, x.output_nr) for x in made if x.requires_grad and x.grad_fn]
+        """The hook holds no node, which would keep the autograd graph alive."""
+        # After an in-place change of a view, autograd bypasses the view's own node.
+        bases = (
+            x._base if x._base is not None and x._base.grad_fn else x for x in made if x.grad_fn
+        )
+        outputs = [(x.grad_fn, x.output_nr) for x in bases if x.grad_fn]
         edges = {(node._sequence_nr(), number) for node, number in outputs}
         weights = set(map(id, cached))
         references = weakref.ref(self), weakref.ref(record)
@@ -216,6 +243,10 @@ class Replayed:
             running = engine.Pass.through(torch._C._current_autograd_node())
             if torch.is_grad_enabled():
                 owner._give_up(NEEDS_CREATE_GRAPH)
+            elif writes.has_seen_write():
+                owner._give_up(_IS_WRITTEN)
+            elif running and running.is_one_of_several:
+                owner._give_up(_SEVERAL_PASSES)
             elif seen.has_backward or running is None:
                 return
             elif len(edges) > 1 and not running.reaches(edges):
@@ -237,6 +268,29 @@ class Replayed:
         self.refusal = reason
         self._cache.records.clear()
         return reason
+
+
+def _why_no_graph(record: cache.Record) -> Reason:
+    if record.captures:
+        return _IN_USE
+    if record.trains and not record.has_backward and record.calls > casts.CALLS_WATCHED:
+        return _NO_BACKWARD
+    return NO_ROOM if record.lacks_room else WARMING_UP
+
+
+class _WriteWatch:
+    """Eager's backward pass would see a write through `.data`, but a replay saves copies."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        watched = (x.detach() for x in tensors if not x.is_inference())
+        self._before = [(x, x._version, checksum([x])) for x in watched]
+
+    def has_seen_write(self) -> bool:
+        before, self._before = self._before, []
+        return not recording.is_capturing() and any(
+            x._version == version and not torch.equal(checksum([x]), first)
+            for x, version, first in before
+        )
 
 
 def _retried(call: Callable[[], Any], writes_nothing: bool, device: torch.device) -> Any:

@@ -40,14 +40,14 @@ class TracedGraph:
             (self.device,) = devices_of(graph)
 
     def analyze(self, args: Sequence[Any]) -> None:
-        self.is_analyzed = True
         try:
             self.effects = find_effects(self._graph, args, self.numbers)
         except Exception as error:
             self.obstacle = Reason(f"it does not run on fake tensors: {error!r}".split("\n")[0])
-            return
-        if not self.effects.written.isdisjoint(self.numbers):
-            self.obstacle = Reason("it may write a tensor on the CPU")
+        else:
+            if not self.effects.written.isdisjoint(self.numbers):
+                self.obstacle = Reason("it may write a tensor on the CPU")
+        self.is_analyzed = True  # Only now may another thread rely on the outcome.
 
 
 def _is_resident(x: Tensor, meta: dict[str, Any]) -> bool:

@@ -246,7 +246,7 @@ def check(seed, device, loops_per_model=1):
         _traces.clear()
     _traces.update(x for shared in region._shared.values() for x in shared.traces)
     failed = [
-        x.text for counts in counters.counts() for x in counts.not_replayed if "fail" in x.text
+        x.text for counts in counters.counts() for x in counts.not_replayed if "failed:" in x.text
     ]
     found = differences(actual, expected)
     assert not found and not failed, (

@@ -138,6 +138,7 @@ def assert_as_eager(program, device, make=Model):
         with replaying_on(device):
             result = program(loop := Loop(device, is_replayed, make))
         outcomes.append(loop.outcome())
-    _traces.update(region._shared[Block].traces if Block in region._shared else ())
+    shared = region._shared.items()
+    _traces.update(x for kind, y in shared if "<locals>" not in kind.__qualname__ for x in y.traces)
     assert not differences(*outcomes), reasons()
     return result

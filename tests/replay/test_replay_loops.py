@@ -217,8 +217,8 @@ def test_hooks_on_tensors_and_gradients_of_parts(device):
             return result
 
         results, weight = [], loop.model.blocks[0].up.weight
+        loss = loop.loss(call=call)
         with weight.register_hook(lambda x: loop.see(x) or x * 3):
-            loss = loop.loss(call=call)
             loop.see(torch.autograd.grad(loss, [results[1], weight], retain_graph=True))
             # An input that is a root has a gradient before the block adds its own.
             torch.autograd.backward([loss, results[0]], [None, loop.batch()], retain_graph=True)

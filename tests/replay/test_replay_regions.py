@@ -143,7 +143,9 @@ def test_where_the_whole_cannot_be_replayed_its_parts_are(device):
         def forward(self, x):
             return super().forward(x * x.max().item())
 
-    assert assert_as_eager(lambda x: x.steps(9) or replays(), device, Noisy) == (6, 6)
+    share, _ = assert_as_eager(lambda x: x.steps(9) or counters.summary(), device, Noisy)
+    assert share == 6 / (2 + 3 * 6)  # The whole counts only until its parts take over.
+    assert replays() == (6, 6)
 
 
 @pytest.fixture
