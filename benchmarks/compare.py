@@ -90,7 +90,7 @@ def main() -> None:
         parser.error("no case matches; --list prints them")
     if options.plot:
         try:
-            from plot import plot
+            from plot import plot_calls
         except ImportError as error:
             parser.error(f"--plot needs matplotlib: {error}")
 
@@ -101,7 +101,7 @@ def main() -> None:
         results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
     results.finish(options.json)
     if options.plot:
-        plot({"add2 against eager torch": results}, options.plot)
+        plot_calls(results, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""Complete jobs as users run them: in eager mode, under enable(), and under fuse as well.
+"""Complete jobs as users run them: in eager mode, with add2, and with torch.compile.
 
-With --replay, fuse(model, replay=True) takes the place of those two. Inductor pads matrix products,
-which changes their results; TORCHINDUCTOR_SHAPE_PADDING=0 compares with it without that.
-
+Inductor pads matrix products, which changes their results. To compare without that, set
+TORCHINDUCTOR_SHAPE_PADDING=0.
 On the CPU the jobs are tiny, which tests this script and says nothing about speed.
 """
 
@@ -37,42 +36,34 @@ from workloads import (
     stock_optimizer,
 )
 
-FIRST_STEPS = 3
-REPLAY_FIRST_STEPS = 6  # Replay captures in the fifth step,
-REPLAY_SETTLED_STEPS = 12  # or a few steps later where it falls back on smaller regions.
-GOAL = Goal(0.98, "torch", also="enable")
-REPLAY_GOAL = Goal(0.98, "torch")
+FIRST_STEPS = 6  # Replay captures in the fifth step,
+SETTLED_STEPS = 14  # or some steps later if it has to wait for kernels or try smaller regions.
+GOAL = Goal(0.98, "torch", also=("fuse", "enable"))
 
 LEGEND = f"""\
-torch is eager mode, enable is add2.enable() alone, and add2 is enable() with the model and the
-  optimizer fused.
+torch is eager mode, and enable is add2.enable() alone. fuse also fuses the model and the optimizer,
+  and add2 is that with replay=True. compile is Inductor's "reduce-overhead" with torch's fused
+  optimizer, which has other results.
 µs: the median wall time of a step, from an idle device until it is idle again.
-host ms: the part of that time until the step returns. The GPU starts with an empty queue, so this
-  is the cost of enqueueing the step. It includes waiting only where the step synchronizes (see
-  syncs), or gets so far ahead that CUDA's launch queue is full.
-GPU ms: the sum of one step's kernels and copies, profiled after all wall timing.
-peak MB: allocated memory in a step, with the weights and the optimizer's state.
+host ms: the part of that time until the step returns. It includes waiting only where the step
+  synchronizes (see syncs), or gets so far ahead that CUDA's launch queue is full.
+GPU ms: the time in which one of a step's kernels or copies runs, profiled after all wall timing.
+peak MB: allocated memory in a step. reserved MB: all that the allocator held in the first steps.
 first s: the first {FIRST_STEPS} steps with empty caches, while other jobs warm up too. torch goes
   first, and so pays for loading CUDA's libraries, which the others would otherwise pay as well.
-bits: the weights and outputs after all those steps, against eager's from the same seeds. Where
-  eager does not repeat itself, {FIRST_STEPS} steps with deterministic algorithms are compared."""
-
-REPLAY_LEGEND = f"""\
-replay is enable() with fuse(model, replay=True) and the optimizer fused, and reduce-overhead is
-  Inductor in that mode with torch's fused optimizer. There are {REPLAY_FIRST_STEPS} first steps.
-reserved MB: the most memory that the allocator held during the first steps.
-wall/GPU: wall time over GPU time. replayed %: of the calls of regions in the timed steps."""
+bits: the weights and outputs after all steps, against eager's from the same seeds. Where eager
+  does not repeat itself, {FIRST_STEPS} steps with deterministic algorithms are compared."""
 
 
-def compile_in_place(model: Any, mode: str | None = None) -> Any:
+def compile_in_place(model: Any) -> Any:
     """torch.compile(model) would leave `generate` and `decode` in eager mode, without a word."""
     if not isinstance(model, nn.Module):
-        return torch.compile(model, mode=mode)
+        return torch.compile(model, mode="reduce-overhead")
     inner: Any = model
     if hasattr(inner, "get_base_model"):  # peft's `generate` skips its own `forward`.
         inner = inner.get_base_model()
     method = "decode" if hasattr(inner, "decode") else "forward"
-    setattr(inner, method, torch.compile(getattr(inner, method), mode=mode))
+    setattr(inner, method, torch.compile(getattr(inner, method), mode="reduce-overhead"))
     return model
 
 
@@ -100,13 +91,10 @@ class Contender:
 # They warm up in this order.
 CONTENDERS = {
     "torch": Contender(),
-    "add2": Contender(add2.fuse, fused_by_add2, enables=True),
+    "add2": Contender(fuse_with_replay, fused_by_add2, enables=True),
+    "fuse": Contender(add2.fuse, fused_by_add2, enables=True, starts_cold=False),
     "enable": Contender(enables=True, starts_cold=False),
-    "compile": Contender(compile_in_place, exact=False),
-    "replay": Contender(fuse_with_replay, fused_by_add2, enables=True),
-    "reduce-overhead": Contender(
-        partial(compile_in_place, mode="reduce-overhead"), fused_by_torch, exact=False
-    ),
+    "compile": Contender(compile_in_place, fused_by_torch, exact=False),
 }
 
 
@@ -139,6 +127,9 @@ class Copy:
         torch.manual_seed(1 + len(self.host_times))
         with self._counting_memory():
             return switched(self.contender.enables, self.device, self._timed_step)
+
+    def advance_to(self, steps: int) -> float:
+        return sum(self.step() for _ in range(steps - len(self.host_times)))
 
     def _timed_step(self) -> float:
         self.outputs = []
@@ -181,12 +172,9 @@ class Trial:
     def __init__(self, name: str, device: str, contenders: Sequence[str], rounds: int) -> None:
         self.name, self.device, self.rounds = name, device, rounds
         self.contenders = list(contenders)
-        self.replays = "replay" in contenders
-        self.first_steps = REPLAY_FIRST_STEPS if self.replays else FIRST_STEPS
         self.reserved_megabytes: dict[str, float] = {}
         self.copies: dict[str, Copy] = {}
         self.first_seconds: dict[str, float] = {}
-        self.syncs: dict[str, float] = {}
         self.notes: list[str] = []
 
     def __repr__(self) -> str:
@@ -211,10 +199,13 @@ class Trial:
         gc.freeze()  # Each later collection would spend a long time walking those libraries.
 
     def warm_up(self) -> None:
-        """Kernels are compiled on one spare copy at a time, so that more jobs fit on the GPU."""
+        if JOBS[self.name].group == CHANGING_SHAPES:
+            # cuDNN plans for each new shape. Whichever copy came first would pay that for all.
+            self._copy("torch").advance_to(SETTLED_STEPS + self.rounds + 2)
         for name in self.contenders.copy():
+            self._release_memory()
             try:
-                self._take_first_steps(name)
+                self.copies[name] = self._after_first_steps(name)
             except Exception:
                 if CONTENDERS[name].exact:
                     raise
@@ -222,51 +213,35 @@ class Trial:
                 print(self.name, traceback.format_exc(limit=-2), file=sys.stderr)
                 self.notes.append(f"{name} failed")
                 self.contenders.remove(name)
-            self._release_memory()
-        self.copies = {name: self.copies.get(name) or self._copy(name) for name in self.contenders}
         self._release_memory()
 
-    def _take_first_steps(self, name: str) -> None:
+    def _after_first_steps(self, name: str) -> Copy:
         reserved = torch.cuda.memory_reserved()
         copy = self._copy(name)
-        microseconds = sum(copy.step() for _ in range(self.first_steps))
-        self.reserved_megabytes[name] = round((copy.peak_reserved_bytes - reserved) / 2**20)
+        microseconds = copy.advance_to(FIRST_STEPS)
         if copy.contender.starts_cold:
             self.first_seconds[name] = microseconds / 1e6
-        if name == "torch" and JOBS[self.name].group == CHANGING_SHAPES:
-            # cuDNN plans for each new shape. Whichever copy came first would pay that for all.
-            for _ in range(REPLAY_SETTLED_STEPS + self.rounds):
-                copy.step()
-        if name == "torch" and self.device == "cuda":
-            self.syncs[name] = count_synchronizations(copy.workload.step)
-        if name == "replay" or not copy.contender.exact:
-            self.copies[name] = copy  # A new copy would be traced all over again.
-
-    def _settle_replay(self) -> None:
-        for name in ("replay", "torch"):
-            while len(self.copies[name].host_times) < REPLAY_SETTLED_STEPS:
-                self.copies[name].step()
-        counters.reset()
+            self.reserved_megabytes[name] = round((copy.peak_reserved_bytes - reserved) / 2**20)
+        if name != "add2":  # Replay decides by the clock, so it settles while the other jobs wait.
+            copy.advance_to(SETTLED_STEPS)
+        return copy
 
     def time_steps(self) -> Row:
-        if self.replays:
-            self._settle_replay()
         for copy in self.copies.values():
-            copy.step()  # The optimizer makes its state, and the allocator fills its cache.
+            copy.advance_to(SETTLED_STEPS + 1)  # This also fills the allocator's cache.
+        counters.reset()
         times = race({name: copy.step for name, copy in self.copies.items()}, self.rounds)
-        ours, goal = ("replay", REPLAY_GOAL) if self.replays else ("add2", GOAL)
-        in_order = {ours: times[ours], "torch": times["torch"]} | times
-        self.row = Row(JOBS[self.name].group, self.name, in_order, goal=goal, note="bits unchecked")
-        others = [name for name in times if name not in (ours, "torch")]
-        self.row.figures["speed-up"] = {name: times["torch"] / times[name] for name in others}
+        in_order = {"add2": times["add2"], "torch": times["torch"]} | times
+        self.row = Row(JOBS[self.name].group, self.name, in_order, goal=GOAL, note="bits unchecked")
+        figures = self.row.figures
+        others = [name for name in times if name not in ("add2", "torch")]
+        figures["speed-up"] = {name: times["torch"] / times[name] for name in others}
+        figures["replayed %"] = {"add2": round(100 * (counters.summary()[0] or 0))}
+        figures["first s"] = self.first_seconds
         self._record("host ms", lambda x: statistics.median(x.host_times[-self.rounds :]) / 1e3)
         if self.device == "cuda":
-            self.row.figures["syncs"] = self.syncs
             self._record("peak MB", lambda copy: round(copy.peak_bytes / 2**20))
-        if self.replays and self.device == "cuda":
-            self.row.figures["reserved MB"] = self.reserved_megabytes
-            self.row.figures["replayed %"] = {"replay": round(100 * (counters.summary()[0] or 0))}
-        self.row.figures["first s"] = self.first_seconds
+            figures["reserved MB"] = self.reserved_megabytes
         self._release_memory()
         return self.row
 
@@ -282,9 +257,6 @@ class Trial:
     def profile(self) -> Row:
         if self.device == "cuda":
             self._record("GPU ms", lambda copy: kernel_time(copy.step) / 1e3)
-            if self.replays:
-                gpu, wall = self.row.figures["GPU ms"], self.row.microseconds
-                self.row.figures["wall/GPU"] = {name: wall[name] / 1e3 / gpu[name] for name in gpu}
             self._release_memory()
         return self.row
 
@@ -299,6 +271,10 @@ class Trial:
             return "bits unchecked: eager's output is empty or not finite"
         rivals = [name for name in self.contenders if name != "torch" and CONTENDERS[name].exact]
         differing = [x for x in rivals if not same_bits(self.copies[x].tensors(), expected)]
+        if self.device == "cuda":
+            expected, step = [x.clone() for x in expected], self.copies["torch"].workload.step
+            self.row.figures["syncs"] = {"torch": count_synchronizations(step)}
+            del step
         self.copies.clear()
         if not differing:
             return "bits equal"
@@ -307,25 +283,22 @@ class Trial:
 
         with deterministic_algorithms():
             try:
-                expected = self._rerun("torch", self.first_steps)
+                expected = self._rerun("torch", FIRST_STEPS)
             except RuntimeError as error:
                 if "deterministic" not in str(error):
                     raise
                 return "eager varies"  # One of its operators has no deterministic algorithm.
-            differing = [
-                x for x in rivals if not same_bits(self._rerun(x, self.first_steps), expected)
-            ]
+            differing = [x for x in rivals if not same_bits(self._rerun(x, FIRST_STEPS), expected)]
             if not differing:
                 return "bits equal when deterministic"
-            if same_bits(self._rerun("torch", self.first_steps), expected):
+            if same_bits(self._rerun("torch", FIRST_STEPS), expected):
                 return f"BITS DIFFER when deterministic: {', '.join(differing)}"
         return "eager varies"
 
     def _rerun(self, contender: str, steps: int) -> list[Tensor]:
         self._release_memory()
         copy = self._copy(contender)
-        for _ in range(steps):
-            copy.step()
+        copy.advance_to(steps)
         return copy.tensors()
 
 
@@ -364,36 +337,34 @@ def summarize(rows: Sequence[Row]) -> Iterator[str]:
         yield f"The geometric mean of the {group}, over eager: {', '.join(means)}."
 
 
-def judge_replay(rows: Sequence[Row]) -> Iterator[str]:
-    """Replay's goals, which are set for the training steps."""
-    rows = [row for row in rows if row.group == TRAINING_STEPS]
+def judge(rows: Sequence[Row]) -> Iterator[str]:
+    """The goals that are set for the training steps, against torch.compile and eager mode."""
+    rows = [x for x in rows if x.group == TRAINING_STEPS and "compile" in x.microseconds]
+    if not rows or any("GPU ms" not in row.figures for row in rows):
+        return
 
-    def verdict(is_met: bool) -> str:
-        return "met" if is_met else "MISSED"
+    def ratios(heading: str, name: str, peer: str) -> list[float]:
+        return [row.figures[heading][name] / row.figures[heading][peer] for row in rows]
 
-    if rows and all("reduce-overhead" in row.microseconds for row in rows):
-        times = [row.microseconds for row in rows]
-        mean = statistics.geometric_mean(x["reduce-overhead"] / x["replay"] for x in times)
-        yield f"Replay over reduce-overhead, geometric mean: {mean:.2f}x; {verdict(mean > 1)}."
-    limits = (
-        ("wall/GPU", None, 1.15),
-        ("first s", "reduce-overhead", 0.2),
-        ("reserved MB", "torch", 1.25),
-    )
-    for heading, peer, limit in limits:
-        figures = {row.case: row.figures.get(heading, {}) for row in rows}
-        ratios = {
-            case: x["replay"] / (x[peer] if peer else 1)
-            for case, x in figures.items()
-            if (peer or "replay") in x
-        }
-        if ratios:
-            worst = max(ratios, key=ratios.__getitem__)
-            title = f"{heading} over {peer}'s" if peer else heading
-            yield (
-                f"Replay's {title} is at most {ratios[worst]:.2f}, in {worst}; "
-                f"{limit} is {verdict(ratios[worst] <= limit)}."
-            )
+    speeds = [row.microseconds["compile"] / row.ours for row in rows]
+    on_gpu = ratios("GPU ms", "compile", "fuse")
+    waits = [row.ours / 1e3 / row.figures["GPU ms"]["add2"] for row in rows]
+    least = {
+        "Speed over compile's, geometric mean": (statistics.geometric_mean(speeds), 1),
+        "Speed on the GPU over compile's, geometric mean": (statistics.geometric_mean(on_gpu), 1),
+        "The least of those": (min(on_gpu), 0.9),
+    }
+    most = {
+        "Wall time over GPU time, at most": (max(waits), 1.15),
+        "First steps over compile's, at most": (max(ratios("first s", "add2", "compile")), 0.2),
+        "Reserved memory over eager's, at most": (
+            max(ratios("reserved MB", "add2", "torch")),
+            1.25,
+        ),
+    }
+    for title, (value, goal) in (least | most).items():
+        is_met = value >= goal if title in least else value <= goal
+        yield f"{title}: {value:.2f}. The goal of {goal} is {'met' if is_met else 'MISSED'}."
 
 
 def main() -> None:
@@ -402,13 +373,11 @@ def main() -> None:
         "--jobs", nargs="+", choices=JOBS, default=list(JOBS), metavar="NAME",
         help=f"any of {', '.join(JOBS)}",
     )  # fmt: skip
-    parser.add_argument("--compile", action="store_true", help="time torch.compile as well")
     parser.add_argument(
-        "--replay", action="store_true",
-        help='time fuse(model, replay=True), and with --compile the mode "reduce-overhead"',
+        "--compile", nargs="*", choices=JOBS, metavar="NAME",
+        help="time torch.compile on these, or on all",
     )  # fmt: skip
     parser.add_argument("--rounds", type=int, default=5, help="how many steps to time of each")
-    parser.add_argument("--gigabytes", type=float, help="how much of the GPU to fill with jobs")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -420,19 +389,16 @@ def main() -> None:
         else:
             names.append(name)
 
-    gigabytes = options.gigabytes or 64
-    if options.device == "cuda" and not options.gigabytes:
-        # The jobs' sizes are estimates, and leave out the copy that Inductor keeps.
-        share = 0.55 if options.compile else 0.8
-        gigabytes = share * torch.cuda.get_device_properties(0).total_memory / 2**30
-    if options.replay:
-        contenders = ["torch", "replay", *["reduce-overhead"] * options.compile]
-    else:
-        contenders = ["torch", "add2", "enable", *["compile"] * options.compile]
-    batches = [
-        [Trial(name, options.device, contenders, options.rounds) for name in batch]
-        for batch in share_out(names, gigabytes)
-    ]
+    has_gpu = options.device == "cuda"
+    gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30 if has_gpu else 128
+    compiled = () if options.compile is None else options.compile or JOBS
+    batches = []
+    for compiles in (True, False):
+        chosen = [name for name in names if (name in compiled) == compiles]
+        contenders = [name for name in CONTENDERS if compiles or name != "compile"]
+        # Each contender keeps its weights, and those that replay keep their activations too.
+        for batch in share_out(chosen, gigabytes * (0.42 if compiles else 0.5)):
+            batches.append([Trial(x, options.device, contenders, options.rounds) for x in batch])
 
     results, failed = Results.start(options.device), []
     for process in in_stages(batches, STAGES, first=Stage(Trial.import_libraries)):
@@ -444,10 +410,8 @@ def main() -> None:
             results.rows.sort(key=lambda row: list(JOBS).index(row.case))
             if options.json:  # The run may be interrupted.
                 results.write(options.json)
-    means = "\n".join(summarize(results.rows))
-    parts = [results.tables(with_mean=False), means, LEGEND]
-    if options.replay:
-        parts[2:] = "\n".join(judge_replay(results.rows)), f"{LEGEND}\n{REPLAY_LEGEND}"
+    means, verdicts = ("\n".join(lines(results.rows)) for lines in (summarize, judge))
+    parts = results.tables(with_mean=False), means, verdicts, LEGEND
     results.finish(options.json, "\n\n".join(filter(None, parts)))
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")

@@ -1,4 +1,4 @@
-"""Bar charts of add2, eager torch and, where it was timed, torch.compile."""
+"""Bar charts: single calls against the memory bandwidth, and complete jobs against eager mode."""
 
 from pathlib import Path
 
@@ -7,57 +7,64 @@ from matplotlib.figure import Figure
 
 from results import Results, Row
 
-COLOURS = {"add2": "#1f6feb", "torch.compile": "#e8a33d", "eager torch": "#b8bfc7"}
+BLUE, ORANGE, GREY = "#1f6feb", "#e8a33d", "#b8bfc7"
+
+# For each row that has a bar: its position among the rows, the bar's length and its label.
+Bars = list[tuple[int, float, str]]
 
 
-def speedups(row: Row) -> dict[str, float]:
-    """Over eager torch."""
-    found = {"add2": row.speedup, "eager torch": 1}
-    if row.over_compile:
-        found["torch.compile"] = row.speedup / row.over_compile
-    return found
-
-
-def rows_to_draw(results: Results) -> list[Row]:
-    return [row for row in results.rows if row.nbytes] or results.rows
-
-
-def draw(axes: Axes, results: Results) -> None:
-    """Shares of the limit; if no row moves enough bytes to have one, speed relative to torch."""
-    rows = rows_to_draw(results)
-    by_limit = all(row.nbytes for row in rows)
-    eager = [row.share(results.limit) / row.speedup if by_limit else 1 for row in rows]
-    names = [name for name in COLOURS if any(name in speedups(row) for row in rows)]
-    height = 0.8 / len(names)
-    for place, name in enumerate(names):
-        timed = {i: speedups(row)[name] for i, row in enumerate(rows) if name in speedups(row)}
-        positions = [i - 0.4 + (place + 0.5) * height for i in timed]
-        lengths = [speedup * eager[i] for i, speedup in timed.items()]
-        bars = axes.barh(positions, lengths, height, color=COLOURS[name], label=name)
-        if name != "eager torch":
-            axes.bar_label(bars, [f"{x:.2f}x" for x in timed.values()], padding=3, fontsize=8)
+def chart(rows: list[Row], series: dict[tuple[str, str], Bars], measure: str) -> Axes:
+    """The keys of `series` are a name for the legend, and a colour."""
+    figure = Figure(figsize=(8.5, 1.3 + 0.42 * len(rows)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(series)
+    for place, ((name, colour), bars) in enumerate(series.items()):
+        positions = [row - 0.4 + (place + 0.5) * height for row, _, _ in bars]
+        drawn = axes.barh(positions, [x for _, x, _ in bars], height, color=colour, label=name)
+        axes.bar_label(drawn, [label for _, _, label in bars], padding=3, fontsize=8)
     axes.set_yticks(range(len(rows)), [row.case for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.margins(x=0.1)
-    measure = (
-        f"share of the memory limit ({results.limit / 1e3:,.0f} GB/s)"
-        if by_limit
-        else "speed relative to eager torch"
-    )
-    axes.set_xlabel(f"{measure}, on {results.hardware.split(' (')[0]}")
+    axes.margins(x=0.25)
+    axes.set_xlabel(measure)
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return axes
 
 
-def plot(panels: dict[str, Results], path: Path) -> None:
-    """Each under its title, one above the other."""
-    heights = [len(rows_to_draw(results)) for results in panels.values()]
-    figure = Figure(
-        figsize=(8, 0.4 + 0.9 * len(panels) + 0.45 * sum(heights)), layout="constrained"
-    )
-    column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, results) in zip(column, panels.items(), strict=True):
-        draw(axes, results)
-        axes.set_title(title, loc="left")
-    bars, names = column[0].get_legend_handles_labels()
-    figure.legend(bars, names, loc="outside upper right", ncols=3, frameon=False)
+def save(axes: Axes, path: Path) -> None:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
     figure.savefig(path, dpi=110, metadata={"Software": None} if path.suffix == ".png" else None)
+
+
+def card_of(results: Results) -> str:
+    return results.hardware.split(" (")[0]
+
+
+def plot_calls(results: Results, path: Path) -> None:
+    rows = [row for row in results.rows if row.nbytes]
+    shares = [(i, row.share(results.limit), row.speedup) for i, row in enumerate(rows)]
+    series = {
+        ("add2", BLUE): [(i, share, f"{speedup:.2f}x") for i, share, speedup in shares],
+        ("eager torch", GREY): [(i, share / speedup, "") for i, share, speedup in shares],
+    }
+    measure = f"share of the memory bandwidth ({results.limit / 1e3:,.0f} GB/s)"
+    save(chart(rows, series, f"{measure}, on {card_of(results)}"), path)
+
+
+def plot_jobs(results: Results, path: Path) -> None:
+    rows = sorted(results.rows, key=lambda x: ("compile" not in x.microseconds, -x.speedup))
+
+    def bars(name: str) -> Bars:
+        timed = [(i, row) for i, row in enumerate(rows) if name in row.microseconds]
+        speeds = [(i, x, x.microseconds["torch"] / x.microseconds[name]) for i, x in timed]
+        return [
+            (i, s, f"{s:.2f}x, {x.figures['first s'][name]:.0f} s to start") for i, x, s in speeds
+        ]
+
+    series = {
+        ("add2: results identical to eager", BLUE): bars("add2"),
+        ("torch.compile, where timed: other rounding", ORANGE): bars("compile"),
+    }
+    axes = chart(rows, series, f"speed of a step relative to eager mode, on {card_of(results)}")
+    axes.axvline(1, color=GREY, linewidth=1, zorder=0)
+    save(axes, path)

@@ -25,7 +25,7 @@ class Goal:
 
     value: float
     of: str = "limit"
-    also: str = ""  # A second contender that has to be that much faster than the peer.
+    also: Sequence[str] = ()  # Other contenders that have to be that much faster than the peer.
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Row:
         reached = self.share(limit) if of == "limit" else self.microseconds[of] / self.ours
         wanted = f"{value:.2f} of the limit" if of == "limit" else f"{value:g}x {of}"
         if self.goal.also:
-            times, names = self.microseconds, (next(iter(self.microseconds)), self.goal.also)
+            times, names = self.microseconds, (next(iter(self.microseconds)), *self.goal.also)
             slow = " and ".join(name for name in names if times[of] / times[name] < value)
             return f"{wanted}: {f'MISSED by {slow}' if slow else 'met'}"
         return f"{wanted}: {'met' if reached >= value else 'MISSED'}"

@@ -108,7 +108,7 @@ def peak_megabytes(work: Work) -> int:
 
 
 def kernel_time(work: Work) -> float:
-    """The sum of the times of its kernels and copies on the GPU.
+    """How long at least one of its kernels or copies runs on the GPU. They may overlap.
 
     A process launches kernels more slowly once it has been profiled, so read wall clocks first.
     """
@@ -118,11 +118,15 @@ def kernel_time(work: Work) -> float:
         torch.cuda.synchronize()
     # profile.events() would take longer to build its tree than the work took.
     assert profile.profiler is not None and profile.profiler.kineto_results is not None
-    nanoseconds = sum(
-        event.duration_ns()
+    spans = sorted(
+        (event.start_ns(), event.start_ns() + event.duration_ns())
         for event in profile.profiler.kineto_results.events()
         if event.device_type() == torch.profiler.DeviceType.CUDA and not event.is_user_annotation()
     )
+    nanoseconds = reached = 0
+    for start, end in spans:
+        nanoseconds += max(end - max(start, reached), 0)
+        reached = max(reached, end)
     return nanoseconds / 1e3
 
 

@@ -15,7 +15,7 @@ from workloads import JOBS, TRAINING_STEPS, Job, Workload
 
 
 def measure(name):
-    trial = jobs.Trial(name, "cpu", ["torch", "add2", "enable"], rounds=1)
+    trial = jobs.Trial(name, "cpu", ["torch", "add2"], rounds=1)
     return [stage.method(trial) for stage in jobs.STAGES][-1]
 
 
@@ -23,6 +23,8 @@ def measure(name):
 def _in_this_process(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or a check would leave it set.
     # A full collection takes longer than a tiny job, and the CPU's memory is not measured.
+    monkeypatch.setattr(jobs, "FIRST_STEPS", 2)
+    monkeypatch.setattr(jobs, "SETTLED_STEPS", 2)
     monkeypatch.setattr(jobs.gc, "collect", lambda *generation: 0)
 
 
@@ -74,30 +76,30 @@ def test_the_verdict_on_bits(eager_varies, add2_differs, verdict, monkeypatch):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_replay_is_timed_once_it_has_settled():
-    trial = jobs.Trial("nanogpt", "cpu", ["torch", "replay"], rounds=1)
+def test_replay_is_timed_once_it_has_settled(monkeypatch):
+    monkeypatch.setattr(jobs, "SETTLED_STEPS", 8)
+    trial = jobs.Trial("nanogpt", "cpu", ["torch", "add2"], rounds=1)
     with replaying_on("cpu"):
         row = [stage.method(trial) for stage in jobs.STAGES][-1]
-    assert row.note == "bits equal" and list(row.microseconds) == ["replay", "torch"]
+    assert row.note == "bits equal" and list(row.microseconds) == ["add2", "torch"]
     share, misses = counters.summary()
     assert share and counters.WARMING_UP.text not in [x.reason for x in misses], misses
 
 
-def test_the_verdicts_on_replay():
-    times = {"replay": 10, "torch": 40, "reduce-overhead": 12}
-    row = Row(TRAINING_STEPS, "job", times)
+def test_the_verdicts_on_the_training_steps():
+    row = Row(TRAINING_STEPS, "job", {"add2": 12_000, "torch": 40_000, "compile": 13_000})
     row.figures |= {
-        "wall/GPU": {"replay": 1.2},
-        "first s": {"replay": 9, "reduce-overhead": 50},
-        "reserved MB": {"replay": 130, "torch": 100},
+        "GPU ms": {"add2": 10, "fuse": 10, "compile": 9.5},
+        "first s": {"add2": 9, "compile": 50},
+        "reserved MB": {"add2": 130, "torch": 100},
     }
-    verdicts = [line.split()[-1] for line in jobs.judge_replay([row])]
-    assert verdicts == ["met.", "MISSED.", "met.", "MISSED."]
+    verdicts = " ".join(line.split()[-1] for line in jobs.judge([row]))
+    assert verdicts == "met. MISSED. met. MISSED. met. MISSED."
 
 
 def test_the_goal_holds_for_enable_too():
     def verdict(add2, enable):
-        times = {"add2": add2, "torch": 100, "enable": enable}
+        times = {"add2": add2, "torch": 100, "fuse": 100, "enable": enable}
         return Row("", "", times, goal=jobs.GOAL).verdict(0)
 
     assert verdict(101, 101) == "0.98x torch: met"
@@ -128,9 +130,9 @@ def test_the_command_line(device, tmp_path):
     assert [row.case for row in results.rows] == names
     for row in results.rows:
         assert row.note == "bits equal" and row.case in output
-        assert list(row.microseconds) == ["add2", "torch", "enable"]
+        assert list(row.microseconds) == ["add2", "torch", "fuse", "enable"]
         for name, wall in row.microseconds.items():
             assert 0 < row.figures["host ms"][name] <= wall / 1e3 + 1e-3
             if device == "cuda":
                 assert row.figures["GPU ms"][name] > 0 and row.figures["peak MB"][name] > 0
-    assert "host ms: torch / add2 / enable" in results.tables()
+    assert "host ms: torch / add2 / fuse / enable" in results.tables()
