@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from . import recording
+
 # Kernels, and with them the order of sums, are chosen by an address's remainder.
 ALIGNMENT = 256
 _MAX_GAP_BYTES = 1 << 20
@@ -29,14 +31,12 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
-def checksum(tensors: Sequence[Tensor]) -> Tensor:
-    """Of their storages. It shows a write through `.data`, which changes no version counter."""
-    sums = []
-    for x in tensors:
+def checksum(x: Tensor) -> Tensor:
+    """Of its storage. It shows a write through `.data`, which changes no version counter."""
+    with recording.unrecorded():
         memory = torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
         is_in_words = len(memory) > 0 and len(memory) % 4 == 0
-        sums.append((memory.view(torch.int32) if is_in_words else memory).sum(dtype=torch.int32))
-    return torch.stack(sums)
+        return (memory.view(torch.int32) if is_in_words else memory).sum(dtype=torch.int32)
 
 
 def layout(x: Tensor) -> tuple[Any, ...]:

@@ -114,7 +114,7 @@ class Block:
         return bool(changed)
 
     def _differs(self, weight: Tensor) -> bool:
-        first = self._checksums.setdefault(id(weight), now := checksum([weight]))
+        first = self._checksums.setdefault(id(weight), now := checksum(weight))
         return first is not now and not torch.equal(first, now)
 
     def add_replay(self, node: Node, weights: Sequence[int], dtype: torch.dtype) -> None:

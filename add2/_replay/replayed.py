@@ -283,12 +283,12 @@ class _WriteWatch:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         watched = (x.detach() for x in tensors if not x.is_inference())
-        self._before = [(x, x._version, checksum([x])) for x in watched]
+        self._before = [(x, x._version, checksum(x)) for x in watched]
 
     def has_seen_write(self) -> bool:
         before, self._before = self._before, []
         return not recording.is_capturing() and any(
-            x._version == version and not torch.equal(checksum([x]), first)
+            x._version == version and not torch.equal(checksum(x), first)
             for x, version, first in before
         )
 
