@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import add2
 from add2._replay import counters, recording
 from programs import STEPS_TO_REPLAY, WIDTH, assert_as_eager, reasons, replays
 
@@ -187,6 +188,7 @@ def test_the_summary_names_a_failing_guard_and_a_model_without_blocks():
     assert_as_eager(program, "cpu", Small)
     share, misses = counters.summary()
     assert share == 2 / 7 and "requires_grad" in misses[-1].reason
+    assert "29% of the calls" in (said := str(add2.stats())) and "not Small (4) at " in said
     flat = [nn.Tanh() for _ in range(48)]
     assert_refused(
         lambda x: x.steps(1),
