@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,9 @@ class _Setting(NamedTuple):
 
 _settings: dict[str, _Setting | None] = {"cuda": None, "cpu": None}
 _lock = threading.Lock()
+
+# The options of `python -m add2 run`, which the program's own calls of `enable` must not cancel.
+command_line = SimpleNamespace(exclude=(), verify=False)
 
 
 def _kind(device: str | torch.device) -> str:
@@ -40,7 +44,8 @@ def check_names(excluded: Iterable[str]) -> None:
 def _setting(exclude: Iterable[str], verify: bool) -> _Setting:
     excluded = {exclude} if isinstance(exclude, str) else set(exclude)
     check_names(excluded)
-    return _Setting(frozenset(C.enable_forms()) - excluded, bool(verify))
+    operators = frozenset(C.enable_forms()).difference(excluded, command_line.exclude)
+    return _Setting(operators, bool(verify) or command_line.verify)
 
 
 def _is_overridden(form: str, kind: str) -> bool:
@@ -101,6 +106,10 @@ def enabled(
         yield
     finally:
         _switch(kind, before)
+
+
+def is_verifying() -> bool:
+    return any(x and x.verify for x in _settings.values())
 
 
 def is_enabled(device: str | torch.device = "cuda") -> bool:

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._extension import C
 from ._fused import FusedModel, engine, never_compile
-from ._stats import fused_calls
+from ._stats import model_calls
 
 # In a module's __dict__: True if it was given to `fuse`, and False for one of its submodules.
 _FLAG = "_add2_fused"
@@ -69,7 +69,7 @@ class _FusedCall:
 
 
 def _call_fused(kind: type, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    fused_calls[kind.__name__] += 1
+    model_calls[kind.__name__] += 1
     return engine().call_model(call, args, kwargs)
 
 

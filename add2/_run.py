@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ._enable import check_names, enable
+from ._enable import check_names, command_line, enable
 from ._fused_modules import fuse_every_module
 from ._fused_optimizers import fuse_every_optimizer
 from ._stats import stats
@@ -26,8 +26,9 @@ def _report(process: int) -> None:
 
 
 def switch_on(exclude: list[str], verify: bool, fuse: bool, replay: bool) -> None:
+    command_line.exclude, command_line.verify = exclude, verify
     for device in ("cuda", "cpu"):
-        enable(device, exclude=exclude, verify=verify)
+        enable(device)
     if fuse or replay:
         fuse_every_module(replay)
         fuse_every_optimizer()
@@ -52,11 +53,13 @@ def run(words: list[str]) -> None:
     )
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAMES",
-        help="operators to leave to torch, such as mul,cat",
+        help="operators that enable() is to leave to torch, such as mul,cat",
     )  # fmt: skip
     parser.add_argument("-m", action="store_true", help="the program is a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
+    if options.command[:1] == ["--"]:
+        del options.command[0]
     if not options.command:
         parser.error("name a script, or a module after -m")
     if not options.m and not Path(options.command[0]).exists():

@@ -3,16 +3,19 @@
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from ._enable import is_verifying
 from ._extension import C
 
 _SHOWN = 4  # Of each kind of thing that a line lists.
 _LABEL_WIDTH, _WIDTH = 16, 100
 
-# The outermost calls of each class of fused module, and the steps of each class of fused optimizer.
-fused_calls: Counter[str] = Counter()
+# By class name, the outermost calls of fused modules and the steps of fused optimizers.
+model_calls: Counter[str] = Counter()
+optimizer_steps: Counter[str] = Counter()
 
 
 class Counts(NamedTuple):
@@ -45,35 +48,58 @@ def _size(count: float) -> str:
     return f"{count / 1000**power:,.{min(power, 1)}f} {['bytes', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
-def _most_common(counts: Counter[str]) -> str:
-    shown = [f"{name} ({count:,})" for name, count in counts.most_common(_SHOWN)]
-    return ", ".join(shown) + f" and {len(counts) - _SHOWN} more" * (len(counts) > _SHOWN)
+def _calls(count: int, noun: str = "call") -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _listed(counts: Sequence[tuple[str, int]], noun: str = "call") -> Iterator[str]:
+    shown = [f"{name} ({_calls(count, noun)})" for name, count in counts[:_SHOWN]]
+    if counts:
+        yield ", ".join(shown) + f" and {len(counts) - _SHOWN} more" * (len(counts) > _SHOWN)
 
 
 def _enabled(counts: dict[str, Counts]) -> Iterator[str]:
     taken = +Counter({name: x.taken for name, x in counts.items()})
     if calls := sum(map(sum, counts.values())):
-        yield f"add2's kernels ran {taken.total():,} of {calls:,} calls" + (
-            f": {_most_common(taken)}" if taken else ""
-        )
+        yield f"add2's kernels ran {taken.total():,} of {_calls(calls)}"
+        yield from _listed(taken.most_common())
+
+
+def _kernels(totals: "C.Totals") -> Iterator[str]:
+    yield f"{totals.kernels + totals.fallbacks:,}, where eager mode launches {totals.operators:,}"
+    if totals.fallbacks:
+        yield f"{totals.fallbacks:,} of them were torch's, which stand in until add2's are ready"
+
+
+def _traffic(totals: "C.Totals") -> Iterator[str]:
+    moved, eager = totals.bytes, totals.eager_bytes
+    saved = f" ({1 - moved / eager:.0%} saved)" if moved < eager else ""
+    yield f"{_size(moved)}, where eager mode moves {_size(eager)}{saved}"
 
 
 def _left_to_torch(reset: bool) -> Iterator[str]:
     """Those with the largest arguments in all, since their calls are not timed."""
-    left = sorted(C.fuse_left_calls(reset), key=lambda x: x[2] * x[3], reverse=True)
+    left = sorted(C.fuse_left_calls(reset), key=lambda x: x[3], reverse=True)
     for name, reason, calls, _, line in left[:_SHOWN]:
-        yield f"{name} ({calls:,}) {f'at {line}' if line else 'in backward'}: {why_left(reason)}"
+        place = f"e.g. at {line}" if line else "in backward"
+        yield f"{name} ({_calls(calls)}, {place}): {why_left(reason)}"
 
 
-def _replayed(reset: bool) -> Iterator[str]:
+def _replay(reset: bool) -> Iterator[str]:
     counters = sys.modules.get(f"{__package__}._replay.counters")  # Only replay imports it.
     share, misses = counters.summary(_SHOWN) if counters else (None, [])
-    if share is not None:
-        yield f"{share:.0%} of the calls of repeated blocks. The counts above leave those out"
-    for miss in misses:
-        yield f"not {miss.name} ({miss.calls:,}) at {miss.line}: {miss.reason}"
     if counters and reset:
         counters.reset()
+    if share is not None:
+        aside = ", and are not in the counts above" * (share > 0)
+        yield from _section(
+            "Replayed", [f"{share:.0%} of the blocks' calls ran as CUDA graphs{aside}"]
+        )
+    lines = (
+        f"{x.name} ({_calls(x.calls)}{x.line and ', at ' + Path(x.line).name}): {x.reason}"
+        for x in misses
+    )
+    yield from _section("Not replayed", lines)
 
 
 def _section(label: str, items: Iterable[str]) -> Iterator[str]:
@@ -84,22 +110,23 @@ def _section(label: str, items: Iterable[str]) -> Iterator[str]:
 
 
 def _summary(counts: dict[str, Counts], reset: bool) -> Iterator[str]:
-    operators, kernels, eager_bytes, moved, sampled, host_bound = C.fuse_totals(reset)
-    replayed = list(_replayed(reset))
+    totals, verified = C.fuse_totals(reset), C.passed_comparisons(reset)
     yield from _section("enable()", _enabled(counts))
-    if fused_calls:
-        yield from _section("Fused", [_most_common(fused_calls)])
-    if operators:
-        traffic = f"{_size(moved)}, where eager would have moved {_size(eager_bytes)}"
-        saved = f" ({1 - moved / eager_bytes:.0%} saved)" if moved < eager_bytes else ""
-        yield from _section("Kernels", [f"{kernels:,} for {operators:,} of eager's operators"])
-        yield from _section("Memory traffic", [traffic + saved])
+    # In the order of their first calls, a model comes before the parts that a checkpoint calls.
+    yield from _section("Models", _listed(list(model_calls.items())))
+    yield from _section("Optimizers", _listed(list(optimizer_steps.items()), "step"))
+    if totals.operators:
+        yield from _section("Kernels", _kernels(totals))
+        yield from _section("Memory traffic", _traffic(totals))
     yield from _section("Left to torch", _left_to_torch(reset))
-    yield from _section("Replayed", replayed)
-    if not replayed and 2 * host_bound > sampled:
-        yield "The GPU was waiting for the host. Try --replay, or add2.fuse(model, replay=True)."
+    yield from (replay := list(_replay(reset)))
+    if verified or is_verifying():
+        yield from _section("Verified", [f"{_calls(verified, 'comparison')} with torch passed"])
+    if not replay and 2 * totals.host_bound_calls > totals.sampled_calls:
+        yield "The GPU was waiting for Python. Try --replay, or add2.fuse(model, replay=True)."
     if reset:
-        fused_calls.clear()
+        model_calls.clear()
+        optimizer_steps.clear()
 
 
 def stats(*, reset: bool = False) -> Stats:

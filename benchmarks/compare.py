@@ -20,6 +20,12 @@ from contests import (
 from results import Goal, Results, argument_parser, with_progress
 from timing import memory_limit
 
+LEGEND = """\
+Tensors are bf16 unless a row names another dtype. "naive" is the kernel of the usual tutorials.
+"speed-up" is torch's time divided by add2's. "of the limit" is add2's share of the memory bandwidth
+that a large torch.add reaches, which a call can exceed if its tensors fit in the cache.
+These are single operators. To time complete training steps, run benchmarks/jobs.py."""
+
 
 def all_contests(device: str) -> list[Contest]:
     gpu = device == "cuda"
@@ -99,7 +105,7 @@ def main() -> None:
     results.rows += [named[name].run(setting) for name in with_progress(chosen, chosen)]
     if not options.goals:
         results.rows = [dataclasses.replace(row, goal=None) for row in results.rows]
-    results.finish(options.json)
+    results.finish(options.json, f"{results.tables()}\n\n{LEGEND}")
     if options.plot:
         plot_calls(results, options.plot)
 

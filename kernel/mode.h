@@ -4,6 +4,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include <atomic>
 #include <utility>
 
 #include "add2/torch/device.h"
@@ -28,6 +29,9 @@ struct Settings {
 };
 
 inline Settings settings;
+
+// How often a kernel has agreed with torch on the program's own data, under `verify=True`.
+inline std::atomic<int64_t> passed_comparisons{0};
 
 // What this thread is doing on its own account, which is not counted.
 enum class Mode { None, Probing, Comparing };

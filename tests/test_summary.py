@@ -26,12 +26,31 @@ def summary(work, times):
 def test_kernels_traffic_and_what_was_left(device):
     function, x = add2.fuse(Gate().forward), torch.ones(1000, device=device)
     said = summary(lambda: function(x), times=5)
-    assert "Kernels 5 for 10 of eager's operators" in said
+    assert "Kernels 5, where eager mode launches 10 Memory" in said
     # The kernel reads and writes 4 kB once each.
-    assert re.search(r"Memory traffic 40.0 kB, where eager would have moved 1\d\d.0 kB", said)
+    assert re.search(r"Memory traffic 40.0 kB, where eager mode moves 1\d\d.0 kB", said)
     line = Gate.forward.__code__.co_firstlineno + 1
-    assert f"Left to torch cumsum (5) at test_summary.py:{line}: add2 has no kernel" in said
+    assert f"Left to torch cumsum (5 calls, e.g. at test_summary.py:{line}): add2 has no" in said
     assert str(add2.stats()) == "What add2 did:\nnothing yet"
+
+
+def test_one_large_call_among_small_ones_is_found():
+    small, large = torch.ones(64), torch.ones(10_000)
+
+    @add2.fuse
+    def step():
+        for i in range(16):
+            (large if i == 9 else small[:2]).cumsum(0)
+        small.flip(0)
+
+    assert "Left to torch cumsum (320 calls" in summary(step, times=20)
+
+
+def test_fused_kernels_that_were_verified_are_counted(device):
+    function, x = add2.fuse(Gate().forward), torch.ones(1000, device=device)
+    with add2.enabled(device, verify=True):
+        assert "Verified 0 comparisons" in summary(lambda: None, times=1)
+        assert "Verified 3 comparisons with torch passed" in summary(lambda: function(x), times=3)
 
 
 def test_models_and_optimizers_are_named(device):
@@ -43,7 +62,7 @@ def test_models_and_optimizers_are_named(device):
             model(torch.ones(4, device=device)).sum().backward()
         optimizer.step()
 
-    assert "Fused Sequential (6), SGD (3)" in summary(step, times=3)
+    assert "Models Sequential (6 calls) Optimizers SGD (3 steps)" in summary(step, times=3)
 
 
 @pytest.mark.cuda

@@ -48,6 +48,11 @@ def test_without_a_gpu_a_default_list_is_compiled(tmp_path, monkeypatch):
     assert recipe.architecture_flags(found) == []
 
 
+def test_the_record_names_each_architecture():
+    flags = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=compute_90"]
+    assert recipe.Build(True, [], "", [], flags, []).record["targets"] == ["sm_80", "compute_90"]
+
+
 @pytest.fixture
 def prepare(tmp_path, monkeypatch):
     from torch.utils import cpp_extension

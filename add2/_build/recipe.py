@@ -85,7 +85,7 @@ class Build:
         from torch.utils.cpp_extension import _get_cuda_arch_flags
 
         flags = [*self.nvcc_flags, *_get_cuda_arch_flags(self.nvcc_flags)] if self.with_cuda else []
-        targets = re.findall(r"code=(\w+)", " ".join(flags))
+        targets = re.findall(r",code=(\w+)", " ".join(flags))
         cuda = torch.version.cuda if self.with_cuda else None
         return {"torch": str(torch.__version__), "cuda": cuda, "targets": targets}
 

@@ -19,7 +19,7 @@ import torch
 from torch.optim import Optimizer, optimizer
 
 from .._extension import C
-from .._stats import fused_calls
+from .._stats import optimizer_steps
 from . import call_model, call_step
 
 _TORCH = Path(torch.__path__[0])
@@ -135,7 +135,8 @@ def run_step(
     owner: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """A closure is the program's own code, and runs as it would outside the step."""
-    fused_calls[type(owner).__name__] += 1
+    if not C.fuse_is_recording():  # Otherwise this may be a subclass's `super().step()`.
+        optimizer_steps[type(owner).__name__] += 1
     callables = [x for x in (*args, *kwargs.values()) if callable(x) and x is not owner]
     # Any other callable, such as a model, has attributes that a wrapper would hide.
     are_closures = all(isinstance(x, _CLOSURES) for x in callables)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
+from .._extension import C
 from .._fused_modules import thread
 from .._replay import cache, casts, engine, recording
 from .._replay.counters import WARMING_UP, Counts, NotReplayable, Reason, counts_of
@@ -40,7 +41,9 @@ _MAX_SIGNATURES, _MAX_VERSIONS = 1024, 32
 
 _GLOBAL_HOOKS = Reason("a hook is registered for all modules")
 _NOT_ON_GPU = Reason("it has no tensor on a GPU")
-_GPU_BOUND = Reason("it does not wait for the host")
+_NO_GPU = Reason("replay needs an NVIDIA GPU")
+_IS_SCRIPTED = Reason("it is a TorchScript module")
+_GPU_BOUND = Reason("its kernels take much longer than launching them does")
 _NO_BLOCKS = Reason("it is too large to be replayed whole, and has no repeated block")
 # Dynamo rewinds the random number generators after a trace, whoever has drawn from them meanwhile.
 _HAS_COMPANY = Reason("it cannot be traced while another thread may be using torch")
@@ -95,24 +98,23 @@ def _size_of(args: Any, kwargs: Any) -> int:
 
 
 def _counts_of(kind: type[nn.Module]) -> Counts:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    forward = inspect.getattr_static(kind, "forward")  # A TorchScript class would raise.
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return counts_of(kind.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
 
 
 def _cached_weights_of(module: nn.Module) -> list["weakref.ref[Tensor]"]:
-    return [weakref.ref(x) for x in module.parameters() if casts.may_be_cached(x)]
+    return [weakref.ref(x) for x in choice.parameters_of(module) if casts.may_be_cached(x)]
 
 
 def _count_hooks(module: nn.Module) -> int:
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return sum(len(getattr(x, kind)) for x in module.modules() for kind in kinds)
+    return sum(len(getattr(x, kind)) for x in choice.modules_of(module) for kind in kinds)
 
 
 def _device_of(module: nn.Module, values: tuple[Any, ...]) -> torch.device | None:
-    devices = (
-        x.device for x in (*tree_leaves(values), *module.parameters()) if isinstance(x, Tensor)
-    )
-    return next(filter(recording.supports, devices), None)
+    leaves = *tree_leaves(values), *choice.parameters_of(module)
+    return next(filter(recording.supports, (x.device for x in leaves if torch.is_tensor(x))), None)
 
 
 class Region:
@@ -120,7 +122,7 @@ class Region:
 
     def __init__(self, module: nn.Module) -> None:
         self.is_block = False
-        self.is_dormant = False  # Even the decision would cost more than a replay could gain.
+        self.is_dormant = False  # No replay is possible, or it would gain less than deciding costs.
         self._is_small: bool | None = None
         self._counts = _counts_of(type(module))
         self._shared = _shared.setdefault(type(module), _Shared())
@@ -134,6 +136,10 @@ class Region:
         # These are known once there is a trace.
         self._device: torch.device | None = None
         self._largest_size = 1
+        if not recording.is_available() or isinstance(module, torch.jit.ScriptModule):
+            self.is_dormant = True
+            if not C.fuse_is_recording():  # The summary names the model, and not each of its layers.
+                self._count(_IS_SCRIPTED if recording.is_available() else _NO_GPU)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_small is None:
@@ -219,7 +225,8 @@ class Region:
         is_early = self._python_calls <= casts.CALLS_WATCHED
         references = self._weights if is_early or self._version_count else ()
         weights = [x for reference in references if (x := reference()) is not None]
-        if not weights or not (block := casts.Block.current(weights[0].device)):
+        is_on_gpu = weights and recording.supports(weights[0].device)
+        if not is_on_gpu or not (block := casts.Block.current(weights[0].device)):
             return contextlib.nullcontext()
         if block.has_old_casts(weights, is_early):
             self._refusal = casts.HAS_OLD_CASTS

@@ -13,7 +13,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -167,13 +167,12 @@ class Trace:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The real call has given the user's warnings, and a trace that fails is no error."""
-    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        fake_tensor.log.disabled = was_disabled
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for log in (fake_tensor.log, torch._guards.log):
+            undo.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
+        yield
 
 
 def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:

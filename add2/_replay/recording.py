@@ -36,6 +36,11 @@ _MAX_ABANDONED_BYTES = 64 << 20
 _MIN_REHEARSALS, _MAX_REHEARSALS = 3, 8
 
 
+@functools.cache
+def is_available() -> bool:
+    return torch.cuda.device_count() > 0  # After `torch.cuda.is_available()`, a fork would fail.
+
+
 def supports(device: torch.device) -> bool:
     return device.type == "cuda"
 

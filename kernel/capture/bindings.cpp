@@ -61,6 +61,25 @@ void bind_log(py::module_& module) {
   });
 }
 
+void bind_totals(py::module_& module) {
+  local<Totals>(module, "Totals")
+      .def_readonly("operators", &Totals::operators)
+      .def_readonly("kernels", &Totals::kernels)
+      .def_readonly("fallbacks", &Totals::fallbacks)
+      .def_readonly("eager_bytes", &Totals::eager_bytes)
+      .def_readonly("bytes", &Totals::bytes)
+      .def_readonly("sampled_calls", &Totals::sampled_calls)
+      .def_readonly("host_bound_calls", &Totals::host_bound_calls);
+  module.def("fuse_totals", [](bool resets) -> Totals {
+    const Locked locked;
+    return resets ? std::exchange(totals, {}) : totals;
+  });
+  module.def("fuse_left_calls", left_calls);
+  module.def("passed_comparisons", [](bool resets) {
+    return resets ? passed_comparisons.exchange(0) : passed_comparisons.load();
+  });
+}
+
 const OnImport bindings(+[](py::module_& module) {
   python::def<call<Call::Kind::Function>, 3>(module, "fuse_function");
   python::def<call<Call::Kind::Model>, 3>(module, "fuse_model");
@@ -97,12 +116,7 @@ const OnImport bindings(+[](py::module_& module) {
   module.def("fuse_compilations", [] { return Locked(), KernelCache::get().changes(); });
   module.def("fuse_plans_made", [] { return Locked(), Tape::get().executor.plans_made; });
   bind_log(module);
-  module.def("fuse_left_calls", left_calls);
-  module.def("fuse_totals", [](bool resets) {
-    const Totals now = (Locked(), resets ? std::exchange(totals, {}) : totals);
-    return py::make_tuple(now.operators, now.kernels, now.eager_bytes, now.bytes, now.sampled_calls,
-                          now.host_bound_calls);
-  });
+  bind_totals(module);
 
   // For the tests. Every kernel is then compiled and checked anew.
   module.def("fuse_rig", [](bool plays_gpu) {

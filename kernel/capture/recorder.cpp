@@ -249,13 +249,12 @@ py::list left_calls(bool resets) {
   py::list all;
   for (const auto& [schema, known] : known_operators) {
     LeftCalls& left = known->left;
-    if (!left.samples) continue;
+    if (!left.calls) continue;
     const auto reason =
         known->role == Role::Step ? Log::Left::Reason::Declined : Log::Left::Reason::NoRule;
-    all.append(py::make_tuple(name_of(known->op), reason, left.calls.load(),
-                              left.sampled_bytes / left.samples, left.line));
-    if (resets)
-      left.calls = left.samples = left.sampled_bytes = left.most_bytes = 0, left.line = "";
+    all.append(py::make_tuple(name_of(known->op), reason, left.calls.load(), left.bytes.load(),
+                              left.line.load()));
+    if (resets) left.calls = left.bytes = 0, left.bytes_at_line = -1, left.line = "";
   }
   return all;
 }

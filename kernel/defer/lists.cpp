@@ -241,7 +241,7 @@ class Lists::Table {
         for (const Cell& cell : columns_[call.columns[i]].cells) list.push_back(cell.tensor);
         stack[step.operands[i].argument] = list;
       }
-      totals.count_kernel(step.eager_bytes());
+      totals.count_fallback(step);
       if (log && reason) log->left.push_back({name_of(step.invocation->op), *reason});
       step.invocation->target >= 0 ? write_unfused(*step.invocation, stack, columns_[call.target])
                                    : make_unfused(*step.invocation, stack, columns_[call.target]);

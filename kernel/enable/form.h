@@ -235,6 +235,7 @@ class Kernel<Result(Parameters...)> {
     std::optional<Value> ours = run_ours(context, arguments...);
     if (!ours) return ours;
 
+    const bool is_users_call = mode == Mode::None;
     const InMode comparing(Mode::Comparing);
     if constexpr (kWrites) {
       ours = at::empty_strided(ours->sizes(), ours->strides(), ours->options()).copy_(*ours);
@@ -243,6 +244,7 @@ class Kernel<Result(Parameters...)> {
     }
     for (const auto& [written, earlier] : statistics) written.copy_(earlier);
     const std::string found = first_difference(*ours, Value(torchs_(arguments...)));
+    passed_comparisons += is_users_call && found.empty();
     if (found.empty()) return ours;
     std::string operands;
     (for_each_tensor(

@@ -25,7 +25,7 @@ class Fallback {
       const NodePointer node = std::move(entry.node);
       if (!entry.is_root && entry.uses == 0) continue;
       const Step& step = *node->step;
-      if (step.output == 0) totals.count_kernel(step.eager_bytes());
+      if (step.output == 0) totals.count_fallback(step);
       entry.storage = run(step, /*is_last_time=*/entry.is_root);
       for_each_read(step, [](Entry& read) {
         if (--read.uses == 0) read.storage = {};

@@ -20,21 +20,20 @@ void Totals::count_recorded(const Step& step) {
 }
 
 void LeftCalls::count(Arguments arguments) {
-  if (!is_sample(calls.fetch_add(1, std::memory_order_relaxed) + 1)) return;
-  int64_t bytes = 0;
+  int64_t size = 0;
   for (const c10::IValue& argument : arguments)
-    for_each_tensor(argument, [&](const Tensor& x) { bytes += x.numel() * x.element_size(); });
-  const py::gil_scoped_acquire with_python;
-  ++samples, sampled_bytes += bytes;
-  const char* const here = bytes > most_bytes || !*line ? users_line() : "";
-  if (*here) most_bytes = bytes, line = here;
+    for_each_tensor(argument, [&](const Tensor& x) { size += x.numel() * x.element_size(); });
+  bytes.fetch_add(size, std::memory_order_relaxed);
+  const int64_t count = calls.fetch_add(1, std::memory_order_relaxed) + 1;
+  if (size <= 2 * bytes_at_line && (*line.load() || !is_sample(count))) return;
+  bytes_at_line = size;
+  if (const char* const here = users_line(); *here) line = here;
 }
 
 HostBoundProbe::HostBoundProbe() {
   constexpr int64_t kFirstCalls = 4;  // These compile kernels and fill the allocator's cache.
-  static std::atomic<int64_t> calls{-kFirstCalls};
-  if (const int64_t count = ++calls; count > 0 && is_sample(count))
-    start_ = std::chrono::steady_clock::now();
+  const int64_t count = (Locked(), ++totals.model_calls) - kFirstCalls;
+  if (count > 0 && is_sample(count)) start_ = std::chrono::steady_clock::now();
 }
 
 void HostBoundProbe::finish() const {

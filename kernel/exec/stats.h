@@ -11,12 +11,17 @@ namespace add2::fuse {
 
 // Of the operators that were recorded. Each use needs a Locked.
 struct Totals {
-  int64_t operators = 0, kernels = 0;  // Eager would have had at least a kernel for each operator.
+  int64_t operators = 0;  // Eager mode would have launched at least one kernel for each.
+  int64_t kernels = 0,
+          fallbacks = 0;  // The launches of our kernels, and of torch's in their place.
   int64_t eager_bytes = 0, bytes = 0;
-  int64_t sampled_calls = 0, host_bound_calls = 0;  // Of models on a GPU.
+  int64_t model_calls = 0, sampled_calls = 0, host_bound_calls = 0;
 
   void count_kernel(int64_t moved) {
-    kernels += mode == Mode::None, bytes += mode == Mode::None ? moved : 0;
+    if (mode == Mode::None) ++kernels, bytes += moved;
+  }
+  void count_fallback(const Step& step) {
+    if (mode == Mode::None) ++fallbacks, bytes += step.eager_bytes();
   }
   void count_recorded(const Step& step);
 };
@@ -27,10 +32,11 @@ inline Totals totals;
 struct LeftCalls {
   void count(Arguments arguments);
 
-  std::atomic<int64_t> calls{0};
-  // These need the GIL. The line is that of the largest sample.
-  int64_t samples = 0, sampled_bytes = 0, most_bytes = 0;
-  const char* line = "";
+  std::atomic<int64_t> calls{0}, bytes{0};  // The bytes are those of the arguments.
+  // The user's line of one of the largest calls. A call replaces it only if it has over twice the
+  // bytes, since finding a line is slow.
+  std::atomic<const char*> line{""};
+  std::atomic<int64_t> bytes_at_line{-1};
 };
 
 // Finds out whether a GPU runs out of work as soon as the host returns from a model's call.

@@ -262,7 +262,6 @@ inline void sort_by_order(Nodes& nodes) {
 // Tells the nodes that one search has met from the rest. Searches must not nest.
 class Search {
  public:
-  bool has_met(const Node& node) const { return node.visit == number_; }
   bool meets_first(Node& node) const { return std::exchange(node.visit, number_) != number_; }
 
  private:

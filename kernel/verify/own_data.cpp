@@ -25,6 +25,7 @@ void compare_runs(c10::ArrayRef<Tensor> written, c10::function_ref<std::vector<T
         "add2's kernel for ", c10::Join(", ", names), " gave other bits than torch, in ",
         describe(expected[i]), ", ", line.empty() ? "in a backward pass" : "at " + line);
   }
+  ++passed_comparisons;
 }
 
 }  // namespace add2::fuse

@@ -77,7 +77,7 @@ def test_the_counts_and_the_profiler_show_what_was_ours(device):
     a + b
     counts = add2.stats(reset=True)
     assert (counts["add"].taken, counts["add"].left, counts["mul"]) == (4, 1, (0, 0))
-    assert re.search(r"ran 4 of \d calls: add \(4\)", str(counts))
+    assert re.search(r"ran 4 of \d calls\s+add \(4 calls\)", str(counts))
     assert not any(map(any, add2.stats().values()))
 
 
@@ -146,6 +146,7 @@ def program(tmp_path):
     (tmp_path / "neighbour.py").write_text("STATUS = 3")
     (tmp_path / "program.py").write_text(
         "import sys, torch, add2, neighbour\n"
+        "add2.enable('cpu')  # This must not cancel the command's options.\n"
         "x = torch.ones(99_000)\n"
         "print(__name__, sys.argv[1:], add2.is_enabled(), (x * x.half() + x)[:3].sum().item())\n"
         "sys.exit(neighbour.STATUS if sys.argv[1:] else 0)\n"
@@ -165,7 +166,8 @@ def test_run(as_module, program):
         env={**os.environ, "PYTHONPATH": path},
     )
     assert (done.returncode, done.stdout) == (3, "__main__ ['--verify', '-h'] True 6.0\n")
-    assert re.search(r"calls: .*mul \(1\)", done.stderr) and "add (" not in done.stderr
+    assert "mul (1 call)" in done.stderr and "add (" not in done.stderr
+    assert re.search(r"Verified +[1-9]\d* comparison", done.stderr)
 
 
 def test_run_is_python_itself(tmp_path):

@@ -124,6 +124,7 @@ class Stopwatch:
 
 
 _REPLACEMENTS = {
+    "is_available": lambda: True,
     "supports": lambda device: device.type == "cpu",
     "current_stream": lambda device: 0,
     "allocated_bytes": lambda device: 0,

@@ -207,7 +207,7 @@ def test_a_module_with_few_operators_is_left_alone(traces):
 def test_a_region_that_waits_for_the_gpu_is_not_traced(traces, monkeypatch):
     monkeypatch.setattr(emulator.Stopwatch, "gpu_over_host", lambda _: 5)
     assert assert_as_eager(train, "cpu", with_ending(lambda _, x: x)) == (0, 0) and not traces
-    assert "does not wait for the host" in reasons()[-1].text
+    assert "much longer than launching" in reasons()[-1].text
 
 
 @pytest.mark.cuda
@@ -221,7 +221,7 @@ def test_the_stopwatch_tells_a_long_kernel_from_a_slow_host():
 def test_without_a_gpu_it_runs_fused():
     counters.reset()
     Loop("cpu", replays=True).steps()
-    assert replays() == (0, 0) and "no tensor on a GPU" in reasons()[-1].text
+    assert replays() == (0, 0) and "GPU" in reasons()[-1].text
 
 
 def test_it_is_still_that_module(device):

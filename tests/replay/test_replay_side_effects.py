@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import add2
+from add2 import _fused_modules
 from add2._replay import counters, recording
+from emulator import replaying_on
 from programs import STEPS_TO_REPLAY, WIDTH, assert_as_eager, reasons, replays
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
@@ -188,7 +190,7 @@ def test_the_summary_names_a_failing_guard_and_a_model_without_blocks():
     assert_as_eager(program, "cpu", Small)
     share, misses = counters.summary()
     assert share == 2 / 7 and "requires_grad" in misses[-1].reason
-    assert "29% of the calls" in (said := str(add2.stats())) and "not Small (4) at " in said
+    assert "29% of" in (said := str(add2.stats())) and "Small (4 calls, at test_replay" in said
     flat = [nn.Tanh() for _ in range(48)]
     assert_refused(
         lambda x: x.steps(1),
@@ -196,3 +198,40 @@ def test_the_summary_names_a_failing_guard_and_a_model_without_blocks():
         "no repeated block",
         lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), *flat),
     )
+
+
+class Hiding(Small):
+    """It hides two methods of nn.Module, and cannot be hashed."""
+
+    modules = parameters = __hash__ = None
+
+
+def with_padding(module):
+    return nn.Sequential(module, *(nn.Identity() for _ in range(50)))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize("wrap", [lambda x: x, with_padding], ids=["alone", "in a large model"])
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        (lambda: torch.jit.trace(Small(), torch.ones(WIDTH)), "cpu"),
+        (lambda: nn.LazyLinear(4), "cpu"),
+        (lambda: Small().to("meta"), "meta"),
+        (Hiding, "cpu"),
+    ],
+    ids=["scripted", "lazy", "meta", "hiding"],
+)
+def test_unusual_modules_run_when_every_module_is_replayed(make, place, wrap, monkeypatch):
+    def outputs():
+        torch.manual_seed(0)
+        model, x = wrap(make()), torch.randn(8, WIDTH).to(place)
+        with torch.autocast("cpu", enabled=place == "cpu"), torch.no_grad():
+            return [model(x) for _ in range(STEPS)]
+
+    expected = outputs()
+    for name in ("covers_every_module", "replays_every_module"):
+        monkeypatch.setattr(_fused_modules._FusedCall, name, False)  # So that they are restored.
+    _fused_modules.fuse_every_module(replay=True)
+    with replaying_on("cpu"):
+        torch.testing.assert_close(outputs(), expected, rtol=0, atol=0)
