@@ -138,7 +138,7 @@ class Region:
         self._largest_size = 1
         if not recording.is_available() or isinstance(module, torch.jit.ScriptModule):
             self.is_dormant = True
-            if not C.fuse_is_recording():  # The summary names the model, and not each of its layers.
+            if not C.fuse_is_recording():  # The summary is to name the model, not its layers.
                 self._count(_IS_SCRIPTED if recording.is_available() else _NO_GPU)
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -155,6 +155,7 @@ def program(tmp_path):
 
 
 @pytest.mark.parametrize("as_module", [False, True])
+@pytest.mark.slow
 def test_run(as_module, program):
     named = ["-m", "program"] if as_module else [program]
     command = [sys.executable, "-m", "add2", "run", "--verify", "--exclude", "add,cat", *named]
@@ -170,6 +171,7 @@ def test_run(as_module, program):
     assert re.search(r"Verified +[1-9]\d* comparison", done.stderr)
 
 
+@pytest.mark.slow
 def test_run_is_python_itself(tmp_path):
     (tmp_path / "program.py").write_text(
         "import atexit, importlib.util, multiprocessing, os, pickle, sys\n"
@@ -193,6 +195,7 @@ def test_run_is_python_itself(tmp_path):
     assert said.startswith("True\nTrue 1 ") and said.endswith("True\n")
 
 
+@pytest.mark.slow
 def test_run_fuses_each_outermost_module_call(tmp_path):
     (tmp_path / "program.py").write_text(
         "import torch, add2\n"
@@ -254,6 +257,7 @@ def test_the_current_context_stays():
     assert run_python(code) == "6.0 True\n"
 
 
+@pytest.mark.slow
 def test_run_under_torchrun(program):
     torchrun = [
         sys.executable,
