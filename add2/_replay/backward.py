@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from . import recording
-from .buffers import Allocations, Results, borrowed, can_copy, distinct, is_plain, layout, stand_in
+from .buffers import (
+    Allocations,
+    Results,
+    borrowed,
+    can_copy,
+    distinct,
+    is_plain,
+    layout,
+    stand_in,
+    unwritten,
+)
 from .cudart import PlainGraph
 from .flags import kernel_flags
 from .inner import InnerGraph
@@ -72,7 +82,7 @@ class BackwardGraph:
                 # The last layers come first, and in a CNN have the smallest tensors. The allocator
                 # can split one large segment for them, but could not join theirs for the others.
                 size = _FIRST_SEGMENT_TENSORS * forward_pool.largest_saved_bytes
-                torch.empty(size, dtype=torch.uint8, device=self.pool.device)
+                unwritten(size, torch.uint8, self.pool.device)
             seeds = {i: stand_in(x) for i, x in enumerate(given) if x is not None}
             return seeds, graph.gradients([(graph.roots[i], x) for i, x in seeds.items()], apart)
 

@@ -68,11 +68,26 @@ def _with_bits(x: Tensor, is_conj: bool, is_neg: bool) -> Tensor:
     return x if x.is_neg() == is_neg else x._neg_view()
 
 
+def unwritten(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, for use in a capture. The caller holds `recording.lock`.
+
+    With deterministic algorithms, torch fills new tensors with NaN. A CUDA graph would repeat that
+    at each replay, after its inputs have been copied to this memory.
+    """
+    settings: Any = torch.utils.deterministic
+    fills = settings.fill_uninitialized_memory
+    settings.fill_uninitialized_memory = fills and not torch.are_deterministic_algorithms_enabled()
+    try:
+        return torch.empty(count, dtype=dtype, device=device)
+    finally:
+        settings.fill_uninitialized_memory = fills
+
+
 def stand_in(x: Tensor) -> Tensor:
     """New memory with the layout of `x`. Even in inference mode it has a version counter."""
     skew = x.data_ptr() % ALIGNMENT // x.itemsize
     with torch.inference_mode(False), torch.no_grad():
-        memory = torch.empty(skew + span_bytes(x) // x.itemsize, dtype=x.dtype, device=x.device)
+        memory = unwritten(skew + span_bytes(x) // x.itemsize, x.dtype, x.device)
         own = memory.as_strided(x.shape, x.stride(), skew)
         return _with_bits(own, x.is_conj(), x.is_neg()).detach()
 

@@ -37,6 +37,12 @@ def _memory_of(x):
     return torch.empty(0, dtype=torch.uint8).set_(x.untyped_storage())
 
 
+def _fills_new_tensors():
+    """`empty` then launches a kernel, which a CUDA graph captures like any other."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return is_deterministic and torch.utils.deterministic.fill_uninitialized_memory
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, pool):
         super().__init__()
@@ -66,7 +72,7 @@ class _Recorder(TorchDispatchMode):
             borrowed(x) if isinstance(x, Tensor) and address(x) not in known else None
             for x in tree_leaves(results)
         ]
-        if "empty" in operator.name():
+        if "empty" in operator.name() and not _fills_new_tensors():
             _memory_of(made[0]).zero_()  # A stand-in may be read as indices.
         else:
             self.steps.append((operator, *aliases, made))

@@ -10,6 +10,7 @@ import random
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +26,15 @@ import add2
 from add2._regions import region
 from add2._replay import cache, counters
 from emulator import replaying_on
-from programs import WIDTH, Loop, Model, differences, differentiable_gradients, replays
+from programs import (
+    WIDTH,
+    Loop,
+    Model,
+    deterministic_algorithms,
+    differences,
+    differentiable_gradients,
+    replays,
+)
 
 _traces = set()  # Kept for the next loops of the same model.
 
@@ -238,7 +247,8 @@ class Run:
 def check(seed, device, loops_per_model=1):
     """Raises if the loop differs from eager's. Returns how many passes were replayed."""
     counters.reset()
-    with replaying_on(device):
+    is_deterministic = random.Random(f"mode {seed // loops_per_model}").random() < 0.25
+    with replaying_on(device), deterministic_algorithms() if is_deterministic else nullcontext():
         expected = Run(seed, loops_per_model, device, is_replayed=False).outcome()
         with add2.enabled(device):
             actual = (run := Run(seed, loops_per_model, device, is_replayed=True)).outcome()

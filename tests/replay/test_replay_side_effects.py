@@ -10,7 +10,14 @@ import add2
 from add2 import _fused_modules
 from add2._replay import counters, recording
 from emulator import replaying_on
-from programs import STEPS_TO_REPLAY, WIDTH, assert_as_eager, reasons, replays
+from programs import (
+    STEPS_TO_REPLAY,
+    WIDTH,
+    assert_as_eager,
+    deterministic_algorithms,
+    reasons,
+    replays,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 STEPS = STEPS_TO_REPLAY + 2
@@ -122,6 +129,22 @@ def test_nothing_is_traced_beside_another_thread(device):
     assert_refused(program, device, "another thread")
 
 
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_deterministic_algorithms_fill_no_input_of_a_graph(has_gradients, device):
+    def program(loop):
+        for _ in range(STEPS):
+            with torch.set_grad_enabled(has_gradients):
+                loss = loop.loss()
+            if has_gradients:
+                loss.backward(), loop.update()
+        assert torch.utils.deterministic.fill_uninitialized_memory
+        return replays()
+
+    with deterministic_algorithms():
+        forward, backward = assert_as_eager(program, device, Small)
+    assert forward > 0 and (backward > 0) == has_gradients
+
+
 def test_a_sparse_gradient(device):
     class Embedding(Small):
         def __init__(self):
@@ -215,7 +238,11 @@ def with_padding(module):
 @pytest.mark.parametrize(
     ("make", "place"),
     [
-        (lambda: torch.jit.trace(Small(), torch.ones(WIDTH)), "cpu"),
+        pytest.param(
+            lambda: torch.jit.trace(Small(), torch.ones(WIDTH)),
+            "cpu",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
+        ),
         (lambda: nn.LazyLinear(4), "cpu"),
         (lambda: Small().to("meta"), "meta"),
         (Hiding, "cpu"),
