@@ -54,16 +54,21 @@ def plot_calls(results: Results, path: Path) -> None:
 def plot_jobs(results: Results, path: Path) -> None:
     rows = sorted(results.rows, key=lambda x: ("compile" not in x.microseconds, -x.speedup))
 
+    def label(row: Row, name: str) -> str:
+        speed = row.microseconds["torch"] / row.microseconds[name]
+        check = "identical" if row.note.startswith("bits equal") else "check failed"
+        results = f", {check}" * (name == "add2")
+        return f"{speed:.2f}x, {row.figures['first s'][name]:.0f} s to start{results}"
+
     def bars(name: str) -> Bars:
         timed = [(i, row) for i, row in enumerate(rows) if name in row.microseconds]
-        speeds = [(i, x, x.microseconds["torch"] / x.microseconds[name]) for i, x in timed]
         return [
-            (i, s, f"{s:.2f}x, {x.figures['first s'][name]:.0f} s to start") for i, x, s in speeds
+            (i, x.microseconds["torch"] / x.microseconds[name], label(x, name)) for i, x in timed
         ]
 
     series = {
-        ("add2: results identical to eager", BLUE): bars("add2"),
-        ("torch.compile, where timed: other rounding", ORANGE): bars("compile"),
+        ("add2, and whether its results equal eager's", BLUE): bars("add2"),
+        ("torch.compile, where timed, which changes results", ORANGE): bars("compile"),
     }
     axes = chart(rows, series, f"speed of a step relative to eager mode, on {card_of(results)}")
     axes.axvline(1, color=GREY, linewidth=1, zorder=0)

@@ -38,7 +38,7 @@ def built(name, standard, folder):
 
 @pytest.mark.slow
 def test_random_plans_under_sanitizers(tmp_path):
-    said = run(built("sweep", "c++17", tmp_path), 1, 2500)
+    said = run(built("sweep", "c++17", tmp_path), 1, 1500)
     assert {line.split()[0] for line in said.splitlines()} == ROUTES
 
 

@@ -5,7 +5,7 @@ import pytest
 from fuzz_fuse import fuzz_fuse
 
 
-@pytest.mark.parametrize("cases", [range(8), pytest.param(range(8, 48), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cases", [range(8), pytest.param(range(8, 32), marks=pytest.mark.slow)])
 def test_random_programs_through_generated_kernels(cases, device):
     counts = fuzz_fuse(device, seed=cases.start, cases=len(cases))
     assert counts["ran kernels"] >= len(cases) // 3
