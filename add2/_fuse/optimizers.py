@@ -74,7 +74,7 @@ class _Reach:
             return self.is_closed(value.fget if isinstance(value, property) else value.__func__)
         if isinstance(value, FunctionType):
             return self._is_closed_function(value)
-        if isinstance(value, type) and isinstance(self._owner, value):
+        if isinstance(value, type) and value in type(self._owner).__mro__:
             return True  # Its methods are followed by their names.
         is_named = isinstance(value, type) or inspect.isbuiltin(value)
         return is_named and _is_standard(value.__module__)
