@@ -41,6 +41,7 @@ _SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
     "record_runtime_overhead": False,  # It would call the profiler from the bytecode.
     "optimize_ddp": False,
+    "allow_rnn": False,  # cuDNN keeps a recurrent layer's dropout state outside the generator.
     "specialize_float": True,
     "suppress_errors": False,
     "caching_precompile": False,

@@ -39,6 +39,17 @@ def checksum(x: Tensor) -> Tensor:
         return (memory.view(torch.int32) if is_in_words else memory).sum(dtype=torch.int32)
 
 
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """For checksums. The program may have made it an error to wait for the GPU."""
+    if not a.is_cuda or not (mode := torch.cuda.get_sync_debug_mode()):
+        return torch.equal(a, b)
+    torch.cuda.set_sync_debug_mode(0)
+    try:
+        return torch.equal(a, b)
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
 def layout(x: Tensor) -> tuple[Any, ...]:
     """All that a stand-in has to match. `data_ptr` also makes `fuse` finish its work on `x`."""
     return x.data_ptr() % ALIGNMENT, x.shape, x.stride()

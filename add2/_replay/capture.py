@@ -93,12 +93,12 @@ class Capture:
                 distinct(own[i].data).copy_(distinct(args[i].detach()))
             self._run(own)
 
-        rewind = recording.rewinder(self.device)
+        random_state = recording.random_state(self.device)
         try:
             with recording.on_side_stream(self.device):
                 recording.rehearse(call)
         finally:
-            rewind()
+            recording.set_random_state(self.device, random_state)
 
     def _like(self, own: Tensor, original: Tensor) -> Tensor:
         return own

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import engine, recording
-from .buffers import checksum
+from .buffers import are_equal, checksum
 from .counters import Reason
 from .engine import Node
 from .flags import Contexts, autocast_depth
@@ -115,7 +115,7 @@ class Block:
 
     def _differs(self, weight: Tensor) -> bool:
         first = self._checksums.setdefault(id(weight), now := checksum(weight))
-        return first is not now and not torch.equal(first, now)
+        return first is not now and not are_equal(first, now)
 
     def add_replay(self, node: Node, weights: Sequence[int], dtype: torch.dtype) -> None:
         replay = (_Replay(weakref.ref(node), dtype),)

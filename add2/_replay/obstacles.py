@@ -55,12 +55,16 @@ def line_of(node: Node) -> str:
 def find_obstacle(graph: GraphModule, inputs: Sequence[Any]) -> Reason | None:
     if any(type(x) not in (Tensor, nn.Parameter, int, float, bool, torch.SymInt) for x in inputs):
         return Reason("an argument is not a plain tensor or a number")
+    if any(isinstance(x, Tensor) and is_number(x) and x.requires_grad for x in inputs):
+        return Reason("a scalar on the CPU needs a gradient")
     nodes = _nodes_of(graph)
     numbers = {x for x in nodes if x.op == "placeholder" and all(map(is_number, _tensors_of(x)))}
     for node in nodes:
         if fault := _fault_of(node, numbers):
             return Reason(f"`{node.name}` {fault}", line_of(node))
-    return None if len(devices_of(graph)) == 1 else Reason("it does not run on one GPU")
+    if len(devices_of(graph)) != 1:
+        return Reason("it does not run on one GPU")
+    return None if recording.has_native_allocator() else Reason("torch's allocator is replaced")
 
 
 def _fault_of(node: Node, numbers: set[Node]) -> str | None:

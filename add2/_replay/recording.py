@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.data._utils.pin_memory import _pin_memory_loop
 
 from .._extension import C
 from .._fused import engine
@@ -39,6 +40,11 @@ _MIN_REHEARSALS, _MAX_REHEARSALS = 3, 8
 @functools.cache
 def is_available() -> bool:
     return torch.cuda.device_count() > 0  # After `torch.cuda.is_available()`, a fork would fail.
+
+
+def has_native_allocator() -> bool:
+    """The pools of the graphs, and the counts of their memory, are this allocator's."""
+    return torch.cuda.get_allocator_backend() == "native"
 
 
 def supports(device: torch.device) -> bool:
@@ -152,17 +158,20 @@ def is_only_thread() -> bool:
 
 
 def _is_harmless(thread: threading.Thread | None, innermost: FrameType) -> bool:
-    """add2's compilers are harmless, and so is a thread that waits for this backward pass.
+    """Whether a thread draws no random numbers.
 
-    So is a daemon that runs no code which uses torch, other than a data loader's. Progress bars,
-    loggers and queues have such threads.
+    That holds for add2's compilers, a data loader's pinning thread, and a thread that waits for
+    this backward pass. It also holds for a daemon that runs no code which uses torch, such as the
+    thread of a progress bar, a logger or a queue.
     """
     if thread and thread.name.startswith("add2-compiler"):
         return True
     if innermost.f_code is torch.autograd.graph._engine_run_backward.__code__:
         return torch._C._current_graph_task_id() >= 0
-    modules = (frame.f_globals for frame, _ in traceback.walk_stack(innermost))
-    return bool(thread and thread.daemon) and not any(map(_uses_torch, modules))
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    if any(x.f_code is _pin_memory_loop.__code__ for x in frames):
+        return True
+    return bool(thread and thread.daemon) and not any(_uses_torch(x.f_globals) for x in frames)
 
 
 def _uses_torch(names: dict[str, Any]) -> bool:
@@ -176,18 +185,13 @@ def _uses_torch(names: dict[str, Any]) -> bool:
     )
 
 
-def rewinder(device: torch.device) -> Callable[[], bool]:
-    """Returns a function that puts the generator back where it is now, and says if it could."""
-    generator = torch.cuda.default_generators[device.index]
-    offset = generator.get_offset()
+def random_state(device: torch.device) -> Any:
+    """The position of the device's default generator in its stream of numbers."""
+    return torch.cuda.default_generators[device.index].get_offset()
 
-    def rewind() -> bool:
-        # Rewinding would make another thread draw the same numbers twice.
-        if generator.get_offset() != offset and is_only_thread():
-            generator.set_offset(offset)
-        return generator.get_offset() == offset
 
-    return rewind
+def set_random_state(device: torch.device, state: Any) -> None:
+    torch.cuda.default_generators[device.index].set_offset(state)
 
 
 class Stopwatch:
@@ -367,6 +371,19 @@ def on_side_stream(device: torch.device) -> Iterator[None]:
         stream.wait_stream(side)
 
 
+def _order_release(side: torch.cuda.Stream, replay_stream: torch.cuda.Stream) -> None:
+    """Keeps a dead pool's memory mapped until its last replay has finished.
+
+    With expandable segments, torch unmaps memory after waiting only for the stream that allocated
+    it. A capture that is under way has ordered the two streams already.
+    """
+    if not is_capturing() and lock.acquire(blocking=False):
+        try:
+            side.wait_stream(replay_stream)
+        finally:
+            lock.release()
+
+
 def record(call: Callable[[], Any], pool: Pool, has_custom_operators: bool) -> tuple[Graph, Any]:
     """The graph and the call's results. The call's kernels do not run.
 
@@ -378,6 +395,10 @@ def record(call: Callable[[], Any], pool: Pool, has_custom_operators: bool) -> t
     if Pool.abandoned_bytes > _MAX_ABANDONED_BYTES:
         release_cached_memory()
     device, graph = pool.device, PlainGraph() if pool.is_plain else torch.cuda.CUDAGraph()
+    if not pool.bytes:
+        stream = torch.cuda.current_stream(device)
+        side, _ = _capture_resources(device, stream.cuda_stream)
+        weakref.finalize(pool, _order_release, side, stream).atexit = False
     with _synchronization_postponed(), _collection_postponed(), on_side_stream(device):
         reserved = torch.cuda.memory_reserved(device)
         try:

@@ -13,7 +13,7 @@ from torch._logging._internal import getArtifactLogger
 
 from .._extension import C
 from . import cache, casts, engine, recording, training
-from .buffers import can_copy, checksum, layout, span_bytes
+from .buffers import are_equal, can_copy, checksum, layout, span_bytes
 from .capture import Capture, can_rehearse
 from .counters import WARMING_UP, Counts, NotReplayable, Reason
 from .flags import Contexts, kernel_flags
@@ -288,19 +288,23 @@ class _WriteWatch:
     def has_seen_write(self) -> bool:
         before, self._before = self._before, []
         return not recording.is_capturing() and any(
-            x._version == version and not torch.equal(checksum(x), first)
+            x._version == version and not are_equal(checksum(x), first)
             for x, version, first in before
         )
 
 
 def _retried(call: Callable[[], Any], writes_nothing: bool, device: torch.device) -> Any:
     """If memory runs out, the graphs give theirs up, and a call that wrote nothing starts again."""
-    contexts, rewind = Contexts(), recording.rewinder(device)
+    contexts, random_state = Contexts(), recording.random_state(device)
     try:
         return call()
     except torch.OutOfMemoryError:
-        if not cache.run_out_of_memory(device) or not writes_nothing or not rewind():
+        if not cache.run_out_of_memory(device) or not writes_nothing:
             raise
+        if recording.random_state(device) != random_state:
+            if not recording.is_only_thread():  # Another thread would draw the same numbers twice.
+                raise
+            recording.set_random_state(device, random_state)
     contexts.restore()
     return call()
 

@@ -99,21 +99,20 @@ class _Graph:
 
 def _record(call, pool, has_custom_operators):
     """A capture runs nothing, so what this one does to the program's tensors is undone."""
-    rewind, recorder = _rewinder(pool.device), _Recorder(pool)
+    random_state, recorder = torch.get_rng_state(), _Recorder(pool)
     try:
         with recording.unfused(), recorder:
             results = call()
     finally:
-        rewind()
+        torch.set_rng_state(random_state)
         with recording.unfused():
             for memory, before in reversed(recorder.undo):
                 memory.copy_(before)
     return _Graph(pool, recorder.steps), results
 
 
-def _rewinder(device):
-    state = torch.get_rng_state()
-    return lambda: torch.set_rng_state(state) or True
+def _set_random_state(device, state):
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 class Stopwatch:
@@ -131,12 +130,14 @@ class Stopwatch:
 
 _REPLACEMENTS = {
     "is_available": lambda: True,
+    "has_native_allocator": lambda: True,
     "supports": lambda device: device.type == "cpu",
     "current_stream": lambda device: 0,
     "allocated_bytes": lambda device: 0,
     "usable_bytes": lambda device: 1 << 36,
     "available_bytes": lambda device: 1 << 36,
-    "rewinder": _rewinder,
+    "random_state": lambda device: torch.get_rng_state().numpy().tobytes(),
+    "set_random_state": _set_random_state,
     "on_side_stream": lambda device: nullcontext(),
     "run_alone": lambda function, args: function(*args),  # Nobody waits for the CPU's compiler.
     "record": _record,

@@ -330,6 +330,38 @@ def test_only_a_thread_that_may_use_torch_counts_as_company():
     assert run_python(code) == "[True, False]\n"
 
 
+def test_a_data_loaders_pinning_thread_is_no_company():
+    code = """
+        import queue, threading, torch
+        from torch.utils.data._utils.pin_memory import _pin_memory_loop
+        from add2._replay.recording import is_only_thread
+        pinning, done, batches = threading.Event(), threading.Event(), queue.Queue()
+        class Batch:
+            def pin_memory(self):
+                pinning.set(), done.wait()
+        torch.accelerator.set_device_index = lambda _: None
+        batches.put((0, Batch()))
+        arguments = batches, queue.Queue(), 0, done, None
+        threading.Thread(target=_pin_memory_loop, args=arguments, daemon=True).start()
+        print(pinning.wait(10), is_only_thread())
+    """
+    assert run_python(code) == "True True\n"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("setting", "count"), [("expandable_segments:True", 6), ("backend:cudaMallocAsync", 0)]
+)
+def test_the_allocators_settings(setting, count):
+    code = f"""
+        import sys; sys.path[:0] = {[str(ROOT / "tests"), str(ROOT / "tests/replay")]}
+        import torch, programs
+        print(programs.assert_as_eager(lambda x: x.steps() or programs.replays(), "cuda"))
+        torch.cuda.empty_cache(), torch.cuda.synchronize()
+    """
+    assert run_python(code, PYTORCH_CUDA_ALLOC_CONF=setting) == f"{count, count}\n"
+
+
 @pytest.mark.parametrize(("value", "replay"), [(torch.sin, True), (nn.ReLU(), "yes")])
 def test_a_wrong_argument_changes_nothing(value, replay):
     with pytest.raises(TypeError, match="`replay`"):

@@ -1,6 +1,7 @@
 """What a program can see besides values: aliases, the order of hooks, and the process's state."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import add2
 from add2 import _fused_modules
-from add2._replay import counters, recording
+from add2._replay import counters, obstacles, recording
 from emulator import replaying_on
 from programs import (
     STEPS_TO_REPLAY,
@@ -127,6 +128,62 @@ def test_nothing_is_traced_beside_another_thread(device):
         loop.steps()
 
     assert_refused(program, device, "another thread")
+
+
+def test_a_rehearsal_leaves_the_generator_alone_though_a_thread_turns_up(device, monkeypatch):
+    class Dropping(Small):
+        def end(self, x):
+            return nn.functional.dropout(self.second(x))
+
+    def rehearse_in_company(call, rehearse=recording.rehearse):
+        rehearse(call)
+        rehearsals.append(call)
+        recording.is_only_thread = lambda: False  # `replaying_on` puts the real one back.
+
+    rehearsals = []
+    monkeypatch.setattr(recording, "rehearse", rehearse_in_company)
+    assert_as_eager(lambda loop: loop.steps(), device, Dropping)
+    assert rehearsals
+
+
+def test_a_scalar_on_the_cpu_gets_its_gradient(device, monkeypatch):
+    class Tempered(Small):
+        def end(self, x):
+            return self.second(x) * self.temperature
+
+    def program(loop):
+        loop.model.temperature = torch.tensor(0.5, requires_grad=True)
+        loop.steps()
+        loop.see(loop.model.temperature.grad)
+
+    if device == "cpu":  # The emulator takes the CPU for a GPU.
+        monkeypatch.setattr(obstacles, "is_number", lambda x: getattr(x, "ndim", 0) == 0)
+    assert_refused(program, device, "needs a gradient", Tempered)
+
+
+def test_another_allocator_is_left_alone(device):
+    class Untraced(Small):
+        """Other tests have left a trace of `Small`."""
+
+    def program(loop):
+        with mock.patch.object(recording, "has_native_allocator", lambda: False):
+            loop.steps()
+
+    assert_refused(program, device, "allocator", Untraced)
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_program_that_forbids_waiting_for_the_gpu():
+    def program(loop):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loop.steps()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return replays()
+
+    assert assert_as_eager(program, "cuda", Small) == (2, 2)
 
 
 @pytest.mark.parametrize("has_gradients", [True, False])
