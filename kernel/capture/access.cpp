@@ -1,6 +1,7 @@
 #include "access.h"
 
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
+#include <ATen/ops/_local_scalar_dense_ops.h>
 #include <torch/library.h>
 
 namespace add2::fuse {
@@ -107,6 +108,13 @@ bool before_assigning_data(const Tensor& self, const Tensor& from) {
   return at::native::_has_compatible_shallow_copy_type(self, from);
 }
 
+// `torch.tensor([x])` and `y[[x]]` exclude the recorder's key while they read the value of x.
+c10::Scalar before_reading_scalar(c10::DispatchKeySet keys, const Tensor& self) {
+  if (running == Running::Unknown && !Tape::is_running && is_watching())
+    flush_for_arguments(c10::IValue(self), /*writes=*/0);
+  return at::_ops::_local_scalar_dense::redispatch(keys.remove(Key::BackendSelect), self);
+}
+
 }  // namespace
 
 bool is_called_by_extension() {
@@ -146,6 +154,7 @@ void install_access_hooks() {
   }
   for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::BackendSelect})
     add("_has_compatible_shallow_copy_type", key, torch::CppFunction(before_assigning_data));
+  add("_local_scalar_dense", Key::BackendSelect, torch::CppFunction(before_reading_scalar));
 }
 
 }  // namespace add2::fuse

@@ -101,6 +101,15 @@ def test_what_is_safe_is_still_fused(function, kernels, device):
     assert kernels_run(lambda: add2.fuse(function)(*vectors(device, 2))) == kernels
 
 
+def test_a_pure_function_indexes_with_a_list_of_a_tensor_that_it_has_written(device):
+    def pick(x, i):
+        i.add_(1)
+        return x[:, [i, 0]]
+
+    x, i = torch.arange(9.0, device=device)[None], torch.tensor(1, device=device)
+    assert add2.fuse(pick)(x, i).tolist() == [[2, 0]]
+
+
 def test_a_function_mode_may_read_between_the_writes_of_a_pure_function(device):
     class Reading(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
