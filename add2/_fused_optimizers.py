@@ -8,7 +8,7 @@ GradScaler need, and the optimizer holds no reference cycle.
 import functools
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -21,10 +21,11 @@ _FLAG = "_add2_fused"
 
 def _wrapped(step: Callable[..., Any], optimizer_of: Callable[[tuple[Any, ...]], Any]) -> Any:
     """`optimizer_of` is given the arguments of each call."""
-    if getattr(step, _FLAG, False):
-        return step
     if isinstance(step, MethodType):  # A scheduler will ask for its `__func__`.
         return MethodType(_wrapped(step.__func__, optimizer_of), step.__self__)
+    # Any other object, such as a property, would not act the same inside a function.
+    if not isinstance(step, FunctionType) or getattr(step, _FLAG, False):
+        return step
 
     @functools.wraps(step)
     def fused_step(*args: Any, **kwargs: Any) -> Any:
@@ -39,8 +40,9 @@ def _wrapped(step: Callable[..., Any], optimizer_of: Callable[[tuple[Any, ...]],
 
 def fuse_optimizer(optimizer: Optimizer) -> None:
     vars(optimizer)[_FLAG] = True
-    kind: Any = type(optimizer)
-    kind.step = _wrapped(kind.step, lambda args: args[0])
+    # A copy on a class that only inherits `step` would hide that of a later class in an MRO.
+    kind: Any = next(x for x in type(optimizer).__mro__ if "step" in vars(x))
+    kind.step = _wrapped(vars(kind)["step"], lambda args: args[0])
     # A scheduler that was made earlier has put a wrapper of the old method on the instance.
     if "step" in vars(optimizer):
         reference = weakref.ref(optimizer)

@@ -2,13 +2,15 @@
 
 Those calls write the program's own tensors, and nothing would hear of a C++ extension or a Triton
 kernel that read one meanwhile. So they wait only if the step's bytecode shows that it reaches no
-native code but torch's and Python's own. Any other step is fused as a model's call is.
+native code but torch's and Python's own, and no other thread. Any other step is fused as a model's
+call is.
 """
 
 import builtins
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,6 +32,11 @@ _TRUSTED_FILES = (
 )
 _CLOSURES = (FunctionType, MethodType, functools.partial)
 _COMPILERS = {"compile", "jit", "_dynamo", "_inductor", "cpp_extension"}
+_MODE_QUERIES = {"is_scripting", "is_tracing", "is_compiling"}  # These run no compiled code.
+# The parts of the standard library that run code where the recorder does not hear of it.
+_OPAQUE_PACKAGES = {
+    "ctypes", "threading", "_thread", "concurrent", "multiprocessing", "queue", "_queue", "asyncio",
+}  # fmt: skip
 _OPAQUE_BUILTINS = {"eval", "exec", "__import__", "globals", "vars"}
 # A storage can be freed without an operator.
 _STORAGE_ATTRIBUTES = {"storage", "untyped_storage", "_typed_storage"}
@@ -45,7 +52,19 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _is_standard(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
-    return package == "torch" or (package in sys.stdlib_module_names and package != "ctypes")
+    return package == "torch" or (
+        package in sys.stdlib_module_names and package not in _OPAQUE_PACKAGES
+    )
+
+
+def _attributes_in(found: list[dis.Instruction]) -> frozenset[str]:
+    """Those that the code loads, but not the `jit` of `torch.jit.is_scripting()`."""
+    return frozenset(
+        x.argval
+        for x, following in itertools.pairwise(x for x in found if x.opname != "EXTENDED_ARG")
+        if x.opname.endswith(("_ATTR", "_METHOD"))
+        and not (x.argval in _COMPILERS and following.argval in _MODE_QUERIES)
+    )
 
 
 class _Reach:
@@ -76,6 +95,9 @@ class _Reach:
             return self._is_closed_function(value)
         if isinstance(value, type) and value in type(self._owner).__mro__:
             return True  # Its methods are followed by their names.
+        if isinstance(value, type) and issubclass(value, Exception):
+            methods = (x for base in value.__mro__ for x in vars(base).values())
+            return all(self.is_closed(x) for x in methods if isinstance(x, FunctionType))
         is_named = isinstance(value, type) or inspect.isbuiltin(value)
         return is_named and _is_standard(value.__module__)
 
@@ -84,7 +106,7 @@ class _Reach:
             return True
         found = list(_instructions(function.__code__))
         names = {x.argval for x in found if x.opname == "LOAD_GLOBAL"}
-        attributes = frozenset(x.argval for x in found if x.opname.endswith(("_ATTR", "_METHOD")))
+        attributes = _attributes_in(found)
         classes = type(self._owner).__mro__[:-1]
         if function.__code__.co_filename.startswith(_TRUSTED_FILES):
             subclasses = [vars(x) for x in classes if not _is_standard(x.__module__)]
@@ -93,10 +115,7 @@ class _Reach:
         imports = any(x.opname == "IMPORT_NAME" for x in found)
         if imports or names & _OPAQUE_BUILTINS or attributes & _STORAGE_ATTRIBUTES:
             return False
-        try:
-            nonlocals = [cell.cell_contents for cell in function.__closure__ or ()]
-        except ValueError:  # A variable has not been assigned yet.
-            return False
+        nonlocals = [cell.cell_contents for cell in function.__closure__ or ()]
         scopes = [vars(x) for x in (self._owner, *classes)]
         reached = [
             *(function.__globals__.get(x, vars(builtins).get(x)) for x in names),
@@ -124,30 +143,45 @@ def _uses_only_operators(owner: Optimizer, step: Callable[..., Any]) -> bool:
     # The answer is kept, as plain data, until the code or the kinds of the attributes change.
     hooks = _hooks(owner)
     codes = [(id(x), getattr(x, "__code__", type(x))) for x in hooks]
-    key = hash((step, *codes, *map(type, vars(owner).values()), len(owner.param_groups)))
+    kinds = [x if type(x) is FunctionType else type(x) for x in vars(owner).values()]
+    key = hash((step, *codes, *kinds, len(owner.param_groups)))
     verdicts = vars(owner).setdefault("_add2_verdicts", {})
     if key not in verdicts:
-        verdicts[key] = all(map(_Reach(owner).is_closed, (step, *hooks)))
+        try:
+            verdicts[key] = all(map(_Reach(owner).is_closed, (step, *hooks)))
+        except Exception:  # Looking can raise, as for an unassigned variable or a dead proxy.
+            verdicts[key] = False
     return bool(verdicts[key])
+
+
+class _Outside:
+    """An optimizer's closure, which runs as it would outside the step. It shares its attributes."""
+
+    def __init__(self, closure: Callable[..., Any]) -> None:
+        vars(self)["__wrapped__"] = closure
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return C.fuse_leave(functools.partial(self.__wrapped__, *args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
 
 def run_step(
     owner: Optimizer, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """A closure is the program's own code, and runs as it would outside the step."""
     if not C.fuse_is_recording():  # Otherwise this may be a subclass's `super().step()`.
         optimizer_steps[type(owner).__name__] += 1
     callables = [x for x in (*args, *kwargs.values()) if callable(x) and x is not owner]
     # Any other callable, such as a model, has attributes that a wrapper would hide.
-    are_closures = all(isinstance(x, _CLOSURES) for x in callables)
+    are_closures = all(isinstance(x, (*_CLOSURES, _Outside)) for x in callables)
     if not are_closures or not _uses_only_operators(owner, step):
         return call_model(step, args, kwargs)
 
     def outside(value: Any) -> Any:
-        if not isinstance(value, _CLOSURES):
-            return value
-        return functools.wraps(value)(
-            lambda *a, **k: C.fuse_leave(functools.partial(value, *a, **k))
-        )
+        return _Outside(value) if isinstance(value, _CLOSURES) else value
 
     return call_step(step, tuple(map(outside, args)), {k: outside(x) for k, x in kwargs.items()})

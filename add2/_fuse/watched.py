@@ -1,7 +1,8 @@
 """The built-in functions of torch's that the recorder must hear of. See kernel/capture/builtins.h.
 
 Functions that read or write a tensor need no entry: the tensor or its storage reports those. But an
-optimizer's pending lists have no guards, so the two that read without an operator are here.
+optimizer's pending lists have no guards, so the two that read without an operator are here. So is
+the count of references, which those lists would raise and `swap_tensors` checks.
 """
 
 import operator
@@ -12,7 +13,7 @@ import torch
 from .._extension import C
 
 _EVERYWHERE = {
-    C.Effect.TAKES_ADDRESS: "TensorBase.data_ptr TensorBase.tolist",
+    C.Effect.TAKES_ADDRESS: "TensorBase.data_ptr TensorBase.tolist TensorBase._use_count",
     C.Effect.ORDERS_WORK: "set_flush_denormal StorageBase._write_file",
     C.Effect.RUNS_BACKWARD: "_ImperativeEngine.run_backward",
 }

@@ -1,5 +1,8 @@
 """A fused optimizer has eager's weights and state, and reads and writes each tensor once."""
 
+import io
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn, optim
@@ -473,6 +476,67 @@ def test_a_step_may_free_the_storage_of_its_gradients(device):
                 x.grad = None
 
     assert_optimizes_as_eager(lambda: Freeing(parameters(device)), device)
+
+
+def read_into_a_new_tensor(weight):
+    return torch.tensor([weight])
+
+
+def read_on_another_thread(weight):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(torch.clone, weight).result()
+
+
+def read_from_a_file(weight):
+    # A GPU's tensor is saved through a copy. Only these tests defer the lists of CPU tensors.
+    torch.save(weight.clone() if weight.is_cpu else weight, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("read", [read_into_a_new_tensor, read_on_another_thread, read_from_a_file])
+def test_a_hook_that_reads_past_the_recorder(read, device):
+    def make():
+        optimizer = optim.AdamW(parameters(device, shapes=[(), (5,)]), foreach=True)
+        optimizer.register_step_post_hook(keep_first_weight)
+        return optimizer
+
+    def keep_first_weight(optimizer, *_):
+        weight = optimizer.param_groups[0]["params"][0]
+        optimizer.state[weight]["kept"] = read(weight).detach()
+
+    assert_optimizes_as_eager(make, device)
+
+
+def test_a_hook_may_swap_a_tensor_that_the_step_has_written(device):
+    def make():
+        optimizer = optim.AdamW(parameters(device), foreach=True)
+        optimizer.register_step_post_hook(reset_averages)
+        return optimizer
+
+    def reset_averages(optimizer, *_):
+        for average in [x["exp_avg"] for x in optimizer.state.values()]:
+            torch.utils.swap_tensors(average, torch.zeros_like(average))
+
+    assert_optimizes_as_eager(make, device)
+
+
+def test_a_step_that_names_its_own_error_and_asks_whether_it_is_scripted_is_fused(device):
+    class IsScripted(RuntimeError):
+        def __init__(self):
+            super().__init__("This optimizer cannot be scripted.")
+
+    class Decaying(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            if torch.jit.is_scripting():
+                raise IsScripted
+            weights = self.param_groups[0]["params"]
+            torch._foreach_mul_(weights, 0.9)
+            torch._foreach_sub_(weights, [x.grad for x in weights])
+
+    log = assert_optimizes_as_eager(lambda: Decaying(parameters(device)), device, "mul")
+    assert not [x for x in log.left if x.name.startswith("_foreach")]
 
 
 def test_each_of_many_groups_is_one_kernel(device):

@@ -116,6 +116,52 @@ def test_a_scheduler_accepts_a_method_that_was_put_on_the_instance():
     assert optimizer.step()
 
 
+def test_a_closure_shares_its_attributes_with_the_step():
+    class Counting(SGD):
+        def step(self, closure):
+            closure.is_first = True
+            super().step(closure)
+            return closure.scopes
+
+    def closure():
+        closure.scopes = [closure.is_first, add2._C.fuse_is_recording()]
+
+    assert add2.fuse(Counting([torch.ones(1)])).step(closure) == [True, False]
+
+
+def test_a_step_may_name_a_proxy_of_an_object_that_is_gone():
+    class Reporting(SGD):
+        def step(self, is_verbose=False):
+            return self.model if is_verbose else super().step()
+
+    optimizer = add2.fuse(Reporting([torch.ones(1)]))
+    optimizer.model = weakref.proxy(nn.ReLU())
+    assert optimizer.step() is None
+
+
+def test_a_wrappers_step_may_be_a_property():
+    class Wrapper(torch.optim.Optimizer):
+        step = property(lambda self: self.inner.step)
+
+        def __init__(self, inner):
+            self.inner = inner
+
+    assert add2.fuse(Wrapper(SGD([torch.ones(1)]))).step(lambda: 3) == 3
+
+
+def test_an_inherited_step_hides_no_other_from_a_subclass():
+    class Named(SGD):
+        pass
+
+    class Frozen(SGD):
+        def step(self):
+            return "frozen"
+
+    SGD([torch.ones(1)])  # Or torch itself would put a wrapper of `step` on the subclass.
+    add2.fuse(Named([torch.ones(1)]))
+    assert type("Both", (Named, Frozen), {})([torch.ones(1)]).step() == "frozen"
+
+
 def test_the_command_fuses_every_optimizer(tmp_path):
     (tmp_path / "program.py").write_text(
         "import torch, add2\n"
