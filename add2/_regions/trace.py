@@ -28,6 +28,7 @@ from torch.fx import GraphModule
 
 from .._backend import ExactBackend, fused_graph
 from .._replay.counters import NotReplayable, Reason
+from .._replay.recording import aliased_generators
 from .._replay.traced import TracedGraph
 
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -41,7 +42,6 @@ _SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
     "record_runtime_overhead": False,  # It would call the profiler from the bytecode.
     "optimize_ddp": False,
-    "allow_rnn": False,  # cuDNN keeps a recurrent layer's dropout state outside the generator.
     "specialize_float": True,
     "suppress_errors": False,
     "caching_precompile": False,
@@ -182,7 +182,7 @@ def _run_dynamo(function: Call, backend: _Backend, *arguments: Any) -> None:
     state = random.getstate()  # The bytecode draws the numbers that a graph takes from `random`.
     validates = Distribution._validate_args  # Dynamo turns that off for the whole process.
     try:
-        with config.patch(settings), _quietly():
+        with config.patch(settings), _quietly(), aliased_generators():
             torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
     except _Stop:
         pass

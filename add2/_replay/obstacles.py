@@ -14,6 +14,8 @@ from .counters import Reason
 
 # An argument's copy would give other answers to these.
 _ASK_FOR_ADDRESSES = ("data_ptr", "const_data_ptr", "storage_offset", "untyped_storage_size")
+# cuDNN keeps the state of their dropout outside the generator, where a rehearsal would advance it.
+_RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def is_number(x: Any) -> bool:
@@ -72,8 +74,10 @@ def _fault_of(node: Node, numbers: set[Node]) -> str | None:
         return "reads a value or a size back from the GPU"
     if _uses_streams(node):
         return "uses a stream or an event"
-    if getattr(node.target, "__name__", node.target) in _ASK_FOR_ADDRESSES:
+    if (name := getattr(node.target, "__name__", node.target)) in _ASK_FOR_ADDRESSES:
         return "asks where a tensor lies"
+    if name in _RECURRENT_LAYERS:
+        return "is a recurrent layer"
     for x in () if node in numbers else _tensors_of(node):
         is_dense = x.layout == torch.strided and not x.is_quantized and not x.is_nested
         if not is_dense or not recording.supports(x.device):

@@ -191,7 +191,25 @@ def random_state(device: torch.device) -> Any:
 
 
 def set_random_state(device: torch.device, state: Any) -> None:
-    torch.cuda.default_generators[device.index].set_offset(state)
+    with aliased_generators():
+        torch.cuda.default_generators[device.index].set_offset(state)
+
+
+@contextmanager
+def aliased_generators() -> Iterator[None]:
+    """For code that saves and restores the random state, and that the program must not notice.
+
+    Setting a default generator's state, even to what it was, makes cuDNN's recurrent layers draw a
+    new seed for their dropout. An alias shares the state, but does not have that effect.
+    """
+    originals = torch.cuda.default_generators
+    aliases: Any = tuple(x.graphsafe_get_state() for x in originals)
+    torch.cuda.default_generators = aliases
+    try:
+        yield
+    finally:
+        if originals:  # Otherwise CUDA may have been initialized meanwhile, and have set them.
+            torch.cuda.default_generators = originals
 
 
 class Stopwatch:

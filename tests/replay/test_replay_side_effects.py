@@ -14,6 +14,7 @@ from emulator import replaying_on
 from programs import (
     STEPS_TO_REPLAY,
     WIDTH,
+    Model,
     assert_as_eager,
     deterministic_algorithms,
     reasons,
@@ -144,6 +145,29 @@ def test_a_rehearsal_leaves_the_generator_alone_though_a_thread_turns_up(device,
     monkeypatch.setattr(recording, "rehearse", rehearse_in_company)
     assert_as_eager(lambda loop: loop.steps(), device, Dropping)
     assert rehearsals
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LSTM(WIDTH, WIDTH, num_layers=2, dropout=0.5)
+
+    def forward(self, x):
+        return (self.layers((x * 2).tanh() + x)[0].sin() * x - 1).cos() * 2
+
+
+def test_a_recurrent_layer_keeps_its_dropout_beside_blocks_that_are_replayed(device):
+    def make():
+        model = Model()
+        model.stem = Recurrent()
+        return model
+
+    assert assert_as_eager(lambda loop: loop.steps() or replays(), device, make) == (6, 6)
+
+
+def test_a_recurrent_layer_that_dynamo_traces_is_not_replayed(device):
+    with torch._dynamo.config.patch(allow_rnn=True):
+        assert_refused(lambda loop: loop.steps(), device, "recurrent layer", Recurrent)
 
 
 def test_a_scalar_on_the_cpu_gets_its_gradient(device, monkeypatch):
