@@ -54,17 +54,14 @@ def plot_calls(results: Results, path: Path) -> None:
 def plot_jobs(results: Results, path: Path) -> None:
     rows = sorted(results.rows, key=lambda x: ("compile" not in x.microseconds, -x.speedup))
 
-    def label(row: Row, name: str) -> str:
+    def bar(place: int, row: Row, name: str) -> tuple[int, float, str]:
         speed = row.microseconds["torch"] / row.microseconds[name]
         check = "identical" if row.note.startswith("bits equal") else "check failed"
         results = f", {check}" * (name == "add2")
-        return f"{speed:.2f}x, {row.figures['first s'][name]:.0f} s to start{results}"
+        return place, speed, f"{speed:.2f}x, {row.figures['first s'][name]:.0f} s to start{results}"
 
     def bars(name: str) -> Bars:
-        timed = [(i, row) for i, row in enumerate(rows) if name in row.microseconds]
-        return [
-            (i, x.microseconds["torch"] / x.microseconds[name], label(x, name)) for i, x in timed
-        ]
+        return [bar(i, row, name) for i, row in enumerate(rows) if name in row.microseconds]
 
     series = {
         ("add2, and whether its results equal eager's", BLUE): bars("add2"),

@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))  # For jobs.py.
 sys.path.insert(0, str(Path(__file__).parents[1]))  # For support.py.
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -26,15 +27,8 @@ import add2
 from add2._regions import region
 from add2._replay import cache, counters
 from emulator import replaying_on
-from programs import (
-    WIDTH,
-    Loop,
-    Model,
-    deterministic_algorithms,
-    differences,
-    differentiable_gradients,
-    replays,
-)
+from jobs import deterministic_algorithms
+from programs import WIDTH, Loop, Model, differences, differentiable_gradients, replays
 
 _traces = set()  # Kept for the next loops of the same model.
 

@@ -1,8 +1,7 @@
 """Small models with the traps of real ones, and a comparison of whole programs with eager mode."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -90,16 +89,6 @@ class Loop:
     def outcome(self):
         self.see(self.model.state_dict(), torch.rand(4, device=self.device))
         return self.seen
-
-
-@contextmanager
-def deterministic_algorithms():
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def differentiable_gradients(loss, inputs):

@@ -11,15 +11,8 @@ import add2
 from add2 import _fused_modules
 from add2._replay import counters, obstacles, recording
 from emulator import replaying_on
-from programs import (
-    STEPS_TO_REPLAY,
-    WIDTH,
-    Model,
-    assert_as_eager,
-    deterministic_algorithms,
-    reasons,
-    replays,
-)
+from jobs import deterministic_algorithms
+from programs import STEPS_TO_REPLAY, WIDTH, Model, assert_as_eager, reasons, replays
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 STEPS = STEPS_TO_REPLAY + 2
