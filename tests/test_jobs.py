@@ -129,7 +129,7 @@ def test_the_command_line(device, tmp_path):
     results = Results.read(path)
     assert [row.case for row in results.rows] == names
     for row in results.rows:
-        assert row.note == "bits equal" and row.case in output
+        assert row.note.startswith("bits equal") and row.case in output
         assert list(row.microseconds) == ["add2", "torch", "fuse", "enable"]
         for name, wall in row.microseconds.items():
             assert 0 < row.figures["host ms"][name] <= wall / 1e3 + 1e-3

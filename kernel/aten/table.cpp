@@ -13,6 +13,8 @@ namespace choices {
 
 bool alpha(Choice& call) {
   const at::Scalar scale = call.arguments[2].toScalar();
+  // torch subtracts by adding with -alpha. Unlike a float zero, an integer one stays positive then.
+  if (scale.isIntegral(/*includeBool=*/true) && scale.equal(0)) return false;
   return !call.is_on_cpu || scale.equal(1) || scale.equal(-1);
 }
 

@@ -73,7 +73,7 @@ bool is_worth_recomputing(const NodePointer& node) {
   NodeSet results;
   for (const NodePointer& step : steps_behind(node)) {
     const auto lazy_storage = step->lazy_storage.lock();
-    if (step->step->follows_write || (lazy_storage && is_held_by_python(*lazy_storage)))
+    if (step->step->follows_write() || (lazy_storage && is_held_by_python(*lazy_storage)))
       return false;
     if (lazy_storage && step != node && policy_for(step, results, true) == Policy::Store)
       results.add(step);

@@ -65,7 +65,7 @@ NodePointer Tape::add(std::unique_ptr<Step> step) {
     if (const Step* before = operand.node->step.get()) {
       if (operand.argument >= 0) before->note_gain();
       step->depth = std::max(step->depth, before->depth + 1);
-      step->follows_write |= before->follows_write;
+      if (before->follows_write()) step->set_follows_write(true);
     }
   }
   note_recorded(*step);
@@ -97,6 +97,7 @@ void Tape::run(Nodes roots) {
   const Nodes last = last_writes(), writes = std::exchange(writes_, {});
   const auto forget_writes = c10::make_scope_exit([&] {
     for (const NodePointer& write : last) write->step->target->node->writes.clear();
+    Step::current_write_round += !writes.empty();
   });
   for (const NodePointer& write : writes) add_readers(*write, roots);
   for (const NodePointer& write : last) {
@@ -212,7 +213,7 @@ bool Tape::broadcasts_write(const Tensors& operands, const Step& step) {
   return std::any_of(operands.begin(), operands.end(), [&](const auto& operand) {
     if (operand.second->numel() >= step.result.numel()) return false;
     const NodePointer node = read(*operand.second, operand.first).node;
-    return node->step && node->step->follows_write;
+    return node->step && node->step->follows_write();
   });
 }
 
@@ -265,7 +266,7 @@ void Tape::overwrite(const Tensor& target, const NodePointer& node) {
   } else {
     has_visible_write_ = true;
   }
-  node->step->follows_write = true;
+  node->step->set_follows_write(true);
   auto& pending = view.node->writes;
   const auto is_replaced = [&](Node* write) {
     return write->step->target->layout.is_same(view.layout);
@@ -332,10 +333,10 @@ void Tape::forgo_unseen_writes() {
   for (const NodePointer& node : followers) {
     Step& step = *node->step;
     const auto follows = [](const Operand& x) {
-      return x.node->step && x.node->step->follows_write;
+      return x.node->step && x.node->step->follows_write();
     };
-    step.follows_write =
-        step.target || std::any_of(step.operands.begin(), step.operands.end(), follows);
+    step.set_follows_write(step.target ||
+                           std::any_of(step.operands.begin(), step.operands.end(), follows));
   }
 }
 

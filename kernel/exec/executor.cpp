@@ -19,7 +19,7 @@ bool has_write(const Nodes& roots) {
 // The roots that need none of the writes, and so can be computed before them.
 Nodes before_writes(Nodes roots) {
   const auto is_later = [](const NodePointer& root) {
-    return !root->step || root->step->follows_write;
+    return !root->step || root->step->follows_write();
   };
   roots.erase(std::remove_if(roots.begin(), roots.end(), is_later), roots.end());
   return roots;
@@ -141,7 +141,7 @@ bool Executor::compute_apart_from_writes(const Nodes& roots) {
   Nodes first = before_writes(roots);
   for (size_t i = 0; first.empty() && i < roots.size(); ++i) {
     Node* const argument = roots[i]->step->pending_argument();
-    if (argument && !argument->step->follows_write) first.push_back(argument->shared_from_this());
+    if (argument && !argument->step->follows_write()) first.push_back(argument->shared_from_this());
   }
   compute_reads(first);
   return !first.empty();

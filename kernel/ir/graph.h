@@ -182,7 +182,7 @@ struct Step {
   int output = 0;                   // Which of the operator's results it is; -1 for none.
   Tensor row_sums = {};  // The sums of the result's rows, if those are known without adding.
   int depth = 1;
-  bool follows_write = false;     // It is a write, or reads one that has not been made.
+  int64_t write_round = 0;        // See follows_write().
   bool is_late = false;           // It has outlived its call, for a tensor that autograd saves.
   const char* failure = nullptr;  // Why it can no longer be computed.
   const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
@@ -191,6 +191,13 @@ struct Step {
   Site* site = current_site;
 
   void note_gain() const { site ? site->note_gain() : void(); }
+
+  // All pending writes are made together, which starts a new round.
+  static inline int64_t current_write_round = 1;
+
+  // Whether it is a pending write, or is computed from one.
+  bool follows_write() const { return write_round == current_write_round; }
+  void set_follows_write(bool follows) { write_round = follows ? current_write_round : 0; }
 
   static inline bool any_has_failed = false;
 
@@ -208,7 +215,8 @@ struct Step {
   // The view that this step copies or casts, if that is all that it does.
   const View* copied() const {
     const auto* const pointwise = std::get_if<Pointwise>(&formula);
-    const bool copies = pointwise && !pointwise->functor && operands.size() == 1 && !follows_write;
+    const bool copies =
+        pointwise && !pointwise->functor && operands.size() == 1 && !follows_write();
     return copies ? &operands[0] : nullptr;
   }
 

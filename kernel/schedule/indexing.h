@@ -44,6 +44,7 @@ struct Obstacle {
     Unflatten,  // Make dimension `dim` of the kernel two, of which the inner has `size` steps.
     Widen,      // Its results are one for each row: give the kernel a last dimension of `size`.
     Split,      // Cut the kernel in two, after `size` steps along `dim`.
+    Shorten,    // The code is too long, through no fault of `node`.
   };
 
   Cure cure;

@@ -115,10 +115,13 @@ class Inliner {
 
   int inlined(const Access& access, const Step& step) {
     const auto* const pointwise = std::get_if<Pointwise>(&step.formula);
-    // Views can multiply the work without bound.
-    if (group_.code.size() > FusionGroup::kMaxInstructions || step.grid() ||
-        (access.is_indirect() && !pointwise))
-      return store_first(access);
+    if (group_.code.size() > FusionGroup::kMaxInstructions) {
+      // Views can multiply a step's work without bound, and storing that step ends it.
+      const bool is_repeated = std::any_of(values_.begin(), values_.end(),
+                                           [&](auto& x) { return x.first.node == access.node; });
+      return is_repeated ? store_first(access) : stop_at({Obstacle::Cure::Shorten, access.node});
+    }
+    if (step.grid() || (access.is_indirect() && !pointwise)) return store_first(access);
     const auto* const concat = std::get_if<Concat>(&step.formula);
     Indexing indexing(access, group_.sizes, concat ? concat->whole : step.result);
     const Concat::Part* part = concat && !indexing.obstacle ? indexing.enter(*concat) : nullptr;

@@ -106,7 +106,9 @@ Schedule::Schedule(const Nodes& roots) {
   }
   if (roots.size() == 1 && needed == roots[0].get()) needed = first.pending_argument();
   // A step that follows a write cannot be stored apart from that write.
-  outcome = needed && !needed->step->follows_write ? Outcome::NeedsNode : Outcome::ForTorch;
+  outcome = needed && !needed->step->follows_write() ? Outcome::NeedsNode : Outcome::ForTorch;
+  TORCH_INTERNAL_ASSERT(!first.grid() || outcome == Outcome::NeedsNode,
+                        "torch cannot run a grid reduction");
 }
 
 void Schedule::plan_domains(std::vector<Domain> pending) {
@@ -134,11 +136,12 @@ void Schedule::plan_domains(std::vector<Domain> pending) {
     const std::optional<Obstacle> obstacle = group.obstacle;
     groups.pop_back();
 
-    if (!obstacle && domain.stores.size() > 1) {
+    const bool is_too_large = !obstacle || obstacle->cure == Obstacle::Cure::Shorten;
+    if (is_too_large && domain.stores.size() > 1) {
       const auto middle = domain.stores.begin() + domain.stores.size() / 2;
       pending.push_back({domain.sizes, {domain.stores.begin(), middle}});
       pending.push_back({domain.sizes, {middle, domain.stores.end()}});
-    } else if (!obstacle) {
+    } else if (is_too_large) {
       needed = middle_step(domain, [](const Step& x) { return !x.is_hidden(); });
     } else if (obstacle->cure == Obstacle::Cure::Store) {
       needed = obstacle->node;

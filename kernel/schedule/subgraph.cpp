@@ -48,7 +48,7 @@ void Subgraph::add(const Pointwise& formula) {
 void Subgraph::add(const Step& step, bool is_root) {
   const Invocation& call = *step.invocation;
   add(step.operands.size() << 16 | step.formula.index() << 8 | int(call.kind) << 4 |
-      call.is_as_in_float << 3 | step.is_hidden() << 2 | step.follows_write << 1 |
+      call.is_as_in_float << 3 | step.is_hidden() << 2 | step.follows_write() << 1 |
       step.target.has_value());
   add(step.result);
   if (const auto* const pointwise = std::get_if<Pointwise>(&step.formula)) {

@@ -226,7 +226,7 @@ def test_convolutions_in_training(layout):
     )
     x = normal((8, 32, 64, 64), FP32, layout=layout, grad=True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_as_eager(function, [x, network.to("cuda")], "silu_backward hardswish_backward")
+        assert_as_eager(function, [x, network.to("cuda")], "silu silu_backward")
 
 
 def minilm():

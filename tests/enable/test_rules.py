@@ -71,6 +71,17 @@ def test_every_16_bit_value(dtype, device):
     )
 
 
+@pytest.mark.parametrize("alpha", [0, 0.0, -0.0])
+def test_the_sign_of_a_zero_after_subtracting_nothing(alpha, device):
+    a, b = torch.tensor([[0.0, -0.0, 0.0, -0.0], [1.0, 1.0, -1.0, -1.0]], device=device)
+    expected = torch.sub(a, b, alpha=alpha), torch.rsub(b, a, alpha=alpha)
+    with taking(device, Coverage.EVERYTHING):
+        actual = torch.sub(a, b, alpha=alpha), torch.rsub(b, a, alpha=alpha)
+    for pair in zip(actual, expected, strict=True):
+        assert_same(*pair)
+    assert add2.stats()["sub"].taken == isinstance(alpha, float)
+
+
 def test_what_torch_does_as_well_is_left_to_it(device):
     x = torch.randn(512, 512, device=device)
     with taking(device, Coverage.GAINS):

@@ -82,9 +82,31 @@ def test_a_kernel_never_loads_what_it_overwrites_elsewhere():
     assert planned[0] == ["overlaps"] and planned[1][0].startswith("pointwise: n0[7] -> n2")
 
 
+def test_a_step_can_be_stored_once_the_write_that_it_followed_has_been_made():
+    def function(x, rows):
+        y = (x @ x).add_(1)
+        doubled = y * 2
+        costly = doubled.exp()
+        x @ x  # torch's own operator, before which the write is made.
+        return costly * rows
+
+    planned = schedules(function, (8, 8), (4, 8, 8))
+    assert ["torch"] not in planned and planned[-1][0].endswith("[4, 8, 8]")
+
+
 def test_a_kernel_is_split_before_it_has_too_many_operands():
     planned = schedules(lambda *all: sum(all[1:], all[0]), *[8] * 30)
     assert planned[0][0].startswith("first") and len(planned) == 3
+
+
+def test_a_long_sum_is_split_without_storing_its_terms():
+    def function(x, y):
+        for i in range(60):
+            x = x + (((y + i) * 2 + 1) * 3 + 1) * 4
+        return x
+
+    kernels = [line for x in schedules(function, 8, 8) for line in x if "->" in line]
+    assert kernels and max(line.split("->")[0].count("[") for line in kernels) <= 4
 
 
 @pytest.mark.parametrize(
