@@ -1,4 +1,4 @@
-"""Random numbers, sums, norms, indexed loads and optimizers under add2.fuse, against eager.
+"""The parts of a training step under add2.fuse, alone and in small networks, against eager.
 
 Sizes, dtypes and layouts are random, and many sizes lie beside a boundary between torch's regimes.
 Each mismatch is printed with its seed, which `--seed N --cases 1` runs again.
@@ -13,6 +13,7 @@ import random
 import warnings
 
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from support import label
@@ -181,6 +182,56 @@ def indexed_loads(case):
     return assert_as_eager(functions[kind], [case.tensor(shape, grad=kind == "roll"), index])
 
 
+class OverChannels(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+# Autograd saves the result of none of these, so an ending may overwrite it.
+LAYERS = {
+    "convolution": lambda n: nn.Conv2d(n, n, 3, padding=1),
+    "convolution without bias": lambda n: nn.Conv2d(n, n, 3, padding=1, bias=False),
+    "1x1 convolution": lambda n: nn.Conv2d(n, n, 1),
+    "batch norm": nn.BatchNorm2d,
+    "group norm": lambda n: nn.GroupNorm(8, n),
+    "layer norm": lambda n: OverChannels(nn.LayerNorm(n)),
+    "linear": lambda n: OverChannels(nn.Linear(n, n)),
+}
+# Each takes a layer's result and its input.
+ENDINGS = {
+    "nothing": lambda y, x: y,
+    "relu_": lambda y, x: y.relu_(),
+    "+=": lambda y, x: y.add_(x),
+    "+= and relu_": lambda y, x: y.add_(x).relu_(),
+    "dropout in place": lambda y, x: F.dropout(y, 0.1, inplace=True),
+    "dropout and sum": lambda y, x: x + F.dropout(y, 0.1),
+    "silu": lambda y, x: F.silu(y),
+    "gate": lambda y, x: y * y.mean((2, 3), keepdim=True).sigmoid_(),
+    "centred": lambda y, x: y - y.sum((0, 2, 3), keepdim=True).div_(y[:, 0].numel()),
+    "softmax": lambda y, x: y.flatten(2).softmax(-1).view(y.shape) + x,
+}
+
+
+def networks(case):
+    """Several features in a row, so that each meets the pending work of the others."""
+    side = 4 if case.device == "cpu" else case.pick("side", [14, 32, 64])
+    shape = case.pick("batch", [2, 8]), case.pick("channels", [32, 64]), side, side
+    count, autocasts = case.rng.randint(2, 3), case.pick("autocast", [False, case.dtype != FP32])
+    names = [(case.pick("layer", LAYERS), case.pick("then", ENDINGS)) for _ in range(count)]
+    dtype = FP32 if autocasts else case.dtype
+    layers = nn.ModuleList(LAYERS[name](shape[1]) for name, _ in names).to(case.device, dtype)
+    x = normal(shape, dtype, case.device, case.layout(shape, ["contiguous", "channels last"]), True)
+
+    def function(x, layers):
+        with torch.autocast(case.device, case.dtype, enabled=autocasts):
+            for layer, (_, ending) in zip(layers, names, strict=True):
+                x = ENDINGS[ending](layer(x), x)
+        return x
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        return assert_as_eager(function, [x, layers])
+
+
 OPTIONS = {
     "SGD": {"momentum": [0, 0.9], "dampening": [0, 0.3]},
     "Adam": {"amsgrad": [False, True], "betas": [(0.9, 0.999), (0.5, 0.9), (0.0, 0.99)]},
@@ -233,16 +284,17 @@ FEATURES = {
     softmax: ("softmax_backward",),
     activations: ("backward",),
     indexed_loads: ("embedding", "index_select", "gather", "roll"),
+    networks: ("norm", "sum", "mean", "dropout", "softmax", "add"),
     optimizers: ("add",),
 }
 # The features that have more regimes are drawn more often.
-DRAWS = [*FEATURES, random_numbers, sums, sums, batch_norm, batch_norm]
+DRAWS = [*FEATURES, random_numbers, sums, sums, batch_norm, batch_norm, networks]
 
 
-def check_case(seed, device):
+def check_case(seed, device, features=DRAWS):
     """Returns the feature that was drawn, and how the case ended."""
     case = Case(seed, device)
-    feature = case.rng.choice(DRAWS)
+    feature = case.rng.choice(features)
     torch.manual_seed(seed)
     try:
         names = " ".join(fused_operators(feature(case)))
@@ -262,11 +314,13 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first case")
     parser.add_argument("--cases", type=int, default=500)
+    parser.add_argument("--only", choices=[x.__name__ for x in FEATURES], help="draw one feature")
     options = parser.parse_args()
+    features = [x for x in DRAWS if options.only in (None, x.__name__)]
     warnings.filterwarnings("error", "add2")
     counts = collections.defaultdict(collections.Counter)
     for seed in range(options.seed, options.seed + options.cases):
-        feature, ending = check_case(seed, options.device)
+        feature, ending = check_case(seed, options.device, features)
         counts[feature][ending] += 1
     for feature, endings in sorted(counts.items()):
         print(f"{feature}: {dict(endings)}")

@@ -169,6 +169,14 @@ bool with_batch_statistics(Lowering& l, const Channels& channels) {
     const TensorRefs written{&running_mean, &running_variance};
     Tape::get().flush_for(written, written);
     if (Range(running_mean).meets(Range(running_variance))) return false;
+    // The result would wait on a storage that its own statistics write to.
+    const auto storage_of = [](const Tensor* tensor) {
+      return tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    };
+    for (const Tensor* const read : {&x, &l.tensor(kWeight), &l.tensor(kBias)}) {
+      if (storage_of(read) == storage_of(written[0]) || storage_of(read) == storage_of(written[1]))
+        return false;
+    }
   }
 
   const auto [input, weight, bias] = l.read(x, l.tensor(kWeight), l.tensor(kBias));

@@ -54,6 +54,11 @@ bool is_planar(const Tensor& x) {
          x.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
 
+// An image of one pixel is in both formats. A call on its "copy" would be lowered again, for ever.
+bool can_be_transposed(const Tensor& x) {
+  return is_planar(x) && !x.is_contiguous(channels_last(x));
+}
+
 Tensor per_channel(const Tensor& values, const Tensor& image) {
   at::DimVector sizes(image.dim() - 1, 1);
   sizes[0] = -1;
@@ -148,7 +153,7 @@ struct Convolution {
         is_plain(!l.arguments[first + 3].toBool() && l.arguments[first + 5].toInt() == 1) {}
 
   bool gains_from_channels_last() const {
-    if (!is_plain || is_small(x) || !is_planar(x) || !is_planar(weight) ||
+    if (!is_plain || is_small(x) || !can_be_transposed(x) || !is_planar(weight) ||
         !c10::isReducedFloatingType(x.scalar_type()) || weight.dtype() != x.dtype() ||
         weight.device() != x.device() || weight.dim() != x.dim() || weight.size(1) != x.size(1))
       return false;
@@ -248,7 +253,7 @@ bool convolution_backward(Lowering& l) {
 bool max_pool(Lowering& l) {
   constexpr int64_t kProbed = 32, kWidest = 5;
   const Tensor& x = l.tensor(0);
-  if (!is_planar(x) || x.dim() != 4 || is_small(x)) return false;
+  if (!can_be_transposed(x) || x.dim() != 4 || is_small(x)) return false;
   Lowering::Regime regime;
   for (int i = 1; i <= 4; ++i) {
     at::DimVector sizes = l.arguments[i].toDimVector();

@@ -79,6 +79,7 @@ bool long_softmax(Lowering& l, Softmax kind, bool widens) {
       x.storage_offset() != 0)
     return false;
   const int64_t length = x.size(-1), rows = x.numel() / length;
+  Tape::get().run({});  // Or a pending write could change which dtype the kernels read.
   const LazyTensor* const lazy = LazyTensor::of(x);
   const at::ScalarType stored =
       lazy ? before_widening({Tape::to_compute(*lazy), Layout::of(x)}).layout.dtype

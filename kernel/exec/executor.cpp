@@ -56,12 +56,11 @@ void Executor::compute(Nodes roots) {
   std::exception_ptr first_error;
   for (const Nodes& family : families_of(roots)) {
     try {
-      if (!has_write(family)) {
-        if (!first_error) compute_reads(family);
-        continue;
+      if (has_write(family)) {
+        compute_together(family);
+      } else if (!first_error) {
+        compute_reads(family);
       }
-      if (family.size() > kMaxOperands) compute_reads(before_writes(family));
-      compute_together(family);
     } catch (...) {
       if (!first_error) first_error = std::current_exception();
     }
@@ -82,6 +81,7 @@ void Executor::compute_reads(c10::ArrayRef<NodePointer> roots) {
 void Executor::compute_together(Nodes roots) {
   const bool writes = has_write(roots);
   try {
+    if (writes && roots.size() > kMaxOperands) compute_reads(before_writes(roots));
     do {
       roots.erase(std::remove_if(roots.begin(), roots.end(), [](auto& x) { return !x->step; }),
                   roots.end());

@@ -1,5 +1,7 @@
 #include "scheduler.h"
 
+#include <set>
+
 #include "../ir/dump.h"
 
 namespace add2::fuse {
@@ -25,6 +27,16 @@ Node* middle_step(const Domain& domain, bool (*counts)(const Step&)) {
       std::remove_if(steps.begin(), steps.end(), [&](auto& x) { return !counts(*x->step); }),
       steps.end());
   return steps.empty() ? nullptr : steps[(steps.size() - 1) / 2].get();
+}
+
+// Whether storing one more operand would keep too many alive, which eager mode has long freed.
+bool holds_many_temporaries(const FusionGroup& group) {
+  constexpr size_t kMostHeld = 4;
+  std::set<const Node*> held;
+  for (const Access& x : group.inputs) {
+    if (x.node && x.node->is_temporary && !group.repeated_dims(x)) held.insert(x.node);
+  }
+  return held.size() >= kMostHeld;
 }
 
 // What is loaded from a memory that is written must be what it held before.
@@ -134,6 +146,9 @@ void Schedule::plan_domains(std::vector<Domain> pending) {
     const FusionGroup& group = groups.emplace_back(domain);
     if (!group.obstacle && !group.is_too_large()) continue;
     const std::optional<Obstacle> obstacle = group.obstacle;
+    const bool must_store = obstacle && obstacle->cure == Obstacle::Cure::Store;
+    const bool is_crowded =
+        must_store ? holds_many_temporaries(group) : groups.size() + pending.size() > kMaxKernels;
     groups.pop_back();
 
     const bool is_too_large = !obstacle || obstacle->cure == Obstacle::Cure::Shorten;
@@ -143,13 +158,15 @@ void Schedule::plan_domains(std::vector<Domain> pending) {
       pending.push_back({domain.sizes, {middle, domain.stores.end()}});
     } else if (is_too_large) {
       needed = middle_step(domain, [](const Step& x) { return !x.is_hidden(); });
-    } else if (obstacle->cure == Obstacle::Cure::Store) {
-      needed = obstacle->node;
-    } else if (groups.size() + pending.size() > kMaxKernels) {
-      // Storing each `cat` that a long sum has would keep them all alive at once.
+    } else if (is_crowded) {
+      // Storing each term of a long sum would keep them all alive at once.
       Node* const middle =
           middle_step(domain, [](const Step& x) { return !x.is_hidden() && x.pending_argument(); });
-      needed = middle && middle != domain.stores[0].of.node ? middle : obstacle->node;
+      const bool helps =
+          middle && middle != domain.stores[0].of.node && !middle->step->follows_write();
+      needed = helps ? middle : obstacle->node;
+    } else if (must_store) {
+      needed = obstacle->node;
     } else if (obstacle->cure == Obstacle::Cure::Widen) {
       add(domain.widened(obstacle->size));
     } else if (obstacle->cure == Obstacle::Cure::Unflatten) {

@@ -15,7 +15,8 @@ Subgraph::Subgraph(const Nodes& roots) {
       add(*step, /*is_root=*/i < roots.size());
     } else {
       const c10::Storage& memory = nodes[i]->storage;
-      add(~int64_t(uintptr_t(memory.data()) % kAlignment << 1 | (memory.nbytes() >= INT32_MAX)));
+      add(~int64_t(uintptr_t(memory.data()) % kAlignment << 2 | nodes[i]->is_temporary << 1 |
+                   (memory.nbytes() >= INT32_MAX)));
     }
   }
 }

@@ -231,3 +231,11 @@ def test_a_residual_block_under_autocast(layout):
     x = normal((8, 32, 28, 28), BF16, layout=layout, grad=True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert_as_eager(function, [x, block], BOTH_PASSES)
+
+
+@pytest.mark.cuda
+def test_running_statistics_that_share_a_storage_with_the_weights():
+    def function(x, state):
+        return F.batch_norm(x, *state, training=True).relu_()
+
+    assert_as_eager(function, [normal((8, 64, 32, 32), BF16), normal((4, 64), BF16).abs()])

@@ -167,6 +167,15 @@ def test_max_pool(width, options, is_fused, dtype, device, any_size):
     assert ("where" in names) == is_fused
 
 
+@pytest.mark.parametrize(
+    "layer", [F.conv2d, lambda x, _: F.max_pool2d(x, 3, 1, 1)], ids=["convolution", "max pool"]
+)
+def test_an_image_of_one_pixel_is_in_both_formats(layer, device, any_size):
+    x = integers((4, 32, 1, 2), device).contiguous(memory_format=torch.channels_last)
+    weight = integers((16, 32, 1, 1), device)
+    as_eager(lambda fuse: fuse(lambda: layer(x.contiguous()[..., :1].contiguous(), weight))())
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=label)
 def test_a_convolutions_bias_and_batch_norm_join_what_follows(layout):

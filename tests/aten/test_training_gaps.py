@@ -229,6 +229,16 @@ def test_convolutions_in_training(layout):
         assert_as_eager(function, [x, network.to("cuda")], "silu silu_backward")
 
 
+@pytest.mark.cuda
+def test_a_long_softmax_of_a_cast_that_follows_a_write():
+    def function(x, head):
+        capped = (x @ head).div_(30).tanh()
+        return capped.float().log_softmax(-1), capped
+
+    inputs = normal((128, 64), BF16), normal((64, 10_000), BF16)
+    assert_as_eager(function, inputs, "_log_softmax", calls=6)
+
+
 def minilm():
     """A small pretrained BERT. Without a network, it is the same model with random weights."""
     transformers, hub = map(pytest.importorskip, ("transformers", "huggingface_hub"))
