@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -339,4 +340,5 @@ def call_of(module: nn.Module, is_block: bool) -> Callable[..., Any] | None:
         region = _regions[id(module)] = Region(module)
         weakref.finalize(module, _regions.pop, id(module)).atexit = False
     region.is_block |= is_block
-    return None if region.is_dormant else functools.partial(region, module)
+    # The recorder keeps what it learns under a method's `self`. A partial is new at each call.
+    return None if region.is_dormant else MethodType(region, module)

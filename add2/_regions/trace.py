@@ -30,6 +30,7 @@ from .._backend import ExactBackend, fused_graph
 from .._replay.counters import NotReplayable, Reason
 from .._replay.recording import aliased_generators
 from .._replay.traced import TracedGraph
+from .choice import modules_of
 
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -103,7 +104,7 @@ class _Methods:
     """A guard that Dynamo lacks: that no method has been replaced on the class of a module."""
 
     def __init__(self, module: nn.Module) -> None:
-        classes = {base for x in module.modules() for base in type(x).__mro__}
+        classes = {base for x in modules_of(module) for base in type(x).__mro__}
         self._members = [vars(x).values() for x in classes - {nn.Module, object}]  # Live views.
         self._functions, self._ids = self._functions_now(), self._ids_now()
 

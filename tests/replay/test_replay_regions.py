@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import add2
+import add2._fuse
 import emulator
 import fuzz_replay
 from add2._regions import choice, region, trace
@@ -403,3 +404,17 @@ def test_the_command(device, tmp_path):
 def test_random_loops(device):
     counts = [fuzz_replay.check(seed, device) for seed in range(4)]
     assert sum(min(x) > 0 for x in counts) >= 2
+
+
+def test_the_recorder_knows_a_model_from_one_call_to_the_next(monkeypatch):
+    """Otherwise it would never learn which operators gain nothing from being recorded."""
+    origins, call_model = [], add2._fuse.call_model
+
+    def noting(call, *rest):
+        origins.append(getattr(call, "__self__", call))
+        return call_model(call, *rest)
+
+    monkeypatch.setattr(add2._fuse, "call_model", noting)
+    with emulator.replaying_on("cpu"):
+        (loop := Loop("cpu", replays=True)).steps(2)
+    assert origins == [loop.model] * 2
