@@ -42,7 +42,8 @@ LAYERS = {
 
 
 def attention(x, y, dropout=0.0):
-    x, y = (z.to(x.dtype).unflatten(1, (2, -1)).transpose(0, 1)[None] for z in (x, y))
+    # Without the copy, torch's own kernel faults on a slice that starts at an odd address.
+    x, y = (z.to(x.dtype, copy=True).unflatten(1, (2, -1)).transpose(0, 1)[None] for z in (x, y))
     return F.scaled_dot_product_attention(x, y, y, None, dropout)[0].transpose(0, 1).flatten(1)
 
 
