@@ -170,12 +170,10 @@ bool with_batch_statistics(Lowering& l, const Channels& channels) {
     Tape::get().flush_for(written, written);
     if (Range(running_mean).meets(Range(running_variance))) return false;
     // The result would wait on a storage that its own statistics write to.
-    const auto storage_of = [](const Tensor* tensor) {
-      return tensor->unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-    };
     for (const Tensor* const read : {&x, &l.tensor(kWeight), &l.tensor(kBias)}) {
-      if (storage_of(read) == storage_of(written[0]) || storage_of(read) == storage_of(written[1]))
-        return false;
+      for (const Tensor* const statistic : written) {
+        if (storage_of(*read).is_alias_of(storage_of(*statistic))) return false;
+      }
     }
   }
 

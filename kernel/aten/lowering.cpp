@@ -112,9 +112,7 @@ bool Lowering::write(Pointwise formula, at::IntArrayRef shape) {
   if (target->sizes() != shape) return false;
   const Layout written = Layout::of(*target);
   for (const auto& [argument, tensor] : operands) {
-    if (tensor == target || !tensor->unsafeGetTensorImpl()->unsafe_storage().is_alias_of(
-                                target->unsafeGetTensorImpl()->unsafe_storage()))
-      continue;
+    if (tensor == target || !storage_of(*tensor).is_alias_of(storage_of(*target))) continue;
     const Layout read = Layout::of(*tensor);
     if (!written.is_same(read) && written.may_overlap(read)) return false;
   }
@@ -324,7 +322,7 @@ bool is_gpu_float(const Tensor& tensor) {
 }
 
 bool is_aligned(const Tensor& tensor, int bytes) {
-  const uintptr_t base = uintptr_t(tensor.unsafeGetTensorImpl()->unsafe_storage().data());
+  const uintptr_t base = uintptr_t(storage_of(tensor).data());
   return ((base + tensor.storage_offset() * tensor.element_size()) & (bytes - 1)) == 0;
 }
 

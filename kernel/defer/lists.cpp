@@ -10,7 +10,7 @@ namespace add2::fuse {
 namespace {
 
 c10::StorageImpl* storage_impl_of(const Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage_of(tensor).unsafeGetStorageImpl();
 }
 
 // Whether a kernel may treat the items as separate memory that torch's allocator owns.
@@ -123,7 +123,7 @@ class Lists::Table {
   struct Cell {
     Cell(const Tensor& given, bool is_held)
         : tensor(is_held ? given : Tensor()),
-          storage(given.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()),
+          storage(storage_of(given).getWeakStorageImpl()),
           offset(given.storage_offset()) {}
 
     Tensor tensor;

@@ -36,7 +36,7 @@ class Lists {
   // borrowed that of another.
   bool holds(const Tensor& tensor) const {
     if (is_empty()) return false;
-    const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+    const c10::Storage& storage = storage_of(tensor);
     return storage && (!storage.resizable() || storages_.count(storage.unsafeGetStorageImpl()));
   }
 

@@ -112,10 +112,6 @@ class Tape {
   static constexpr int kMaxDepth = 64;
   static constexpr size_t kMaxWaiting = 32, kMaxWrites = 16;
 
-  static const c10::Storage& storage_of(const Tensor& tensor) {
-    return tensor.unsafeGetTensorImpl()->unsafe_storage();
-  }
-
   // ---- Recording
 
   NodePointer memory_of(const Tensor& tensor);

@@ -101,6 +101,11 @@ class LazyTensor final : public c10::TensorImpl {
   std::shared_ptr<LazyStorage> lazy_storage_;
 };
 
+// Unlike `tensor.storage()`, this runs no pending work, and does not count as an access.
+inline const c10::Storage& storage_of(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->unsafe_storage();
+}
+
 // Whether Python code holds one of its tensors, and not autograd alone. Needs the GIL.
 bool is_held_by_python(LazyStorage& lazy_storage);
 
