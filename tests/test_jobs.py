@@ -129,7 +129,10 @@ def test_the_command_line(device, tmp_path):
     results = Results.read(path)
     assert [row.case for row in results.rows] == names
     for row in results.rows:
-        assert row.note.startswith("bits equal") and row.case in output
+        # On a GPU, two eager runs of physics-informed differ from each other.
+        may_vary = device == "cuda" and row.case == "physics-informed"
+        assert row.note in ["bits equal", *["bits equal when deterministic"] * may_vary]
+        assert row.case in output
         assert list(row.microseconds) == ["add2", "torch", "fuse", "enable"]
         for name, wall in row.microseconds.items():
             assert 0 < row.figures["host ms"][name] <= wall / 1e3 + 1e-3
