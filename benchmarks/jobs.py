@@ -38,13 +38,15 @@ from workloads import (
 
 FIRST_STEPS = 6  # Replay captures in the fifth step,
 SETTLED_STEPS = 14  # or some steps later if it has to wait for kernels or try smaller regions.
+STEPS_A_TURN = 3  # A step runs slower after another contender's, which users do not pay for.
 GOAL = Goal(0.98, "torch", also=("fuse", "enable"))
 
 LEGEND = f"""\
 torch is eager mode, and enable is add2.enable() alone. fuse also fuses the model and the optimizer,
   and add2 is that with replay=True. compile is Inductor's "reduce-overhead" with torch's fused
   optimizer, which has other results.
-µs: the median wall time of a step, from an idle device until it is idle again.
+µs: the median wall time of a step, from an idle device until it is idle again. The contenders take
+  turns of {STEPS_A_TURN} steps.
 host ms: the part of that time until the step returns. It includes waiting only where the step
   synchronizes (see syncs), or gets so far ahead that CUDA's launch queue is full.
 GPU ms: the time in which one of a step's kernels or copies runs, profiled after all wall timing.
@@ -105,6 +107,7 @@ class Copy:
         self.contender, self.device = contender, device
         self.outputs: list[Tensor] = []
         self.host_times: list[float] = []
+        self.turn_host_times: list[float] = []
         self.held_bytes = self.peak_bytes = self.peak_reserved_bytes = 0
         with self._counting_memory():
             self.workload = job.create(device, contender.fuse, contender.optimizer)
@@ -122,23 +125,30 @@ class Copy:
         self.peak_bytes = torch.cuda.max_memory_allocated() - others
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, torch.cuda.max_memory_reserved())
 
-    def step(self) -> float:
-        """Takes a step, and returns its wall time in microseconds."""
-        torch.manual_seed(1 + len(self.host_times))
-        with self._counting_memory():
-            return switched(self.contender.enables, self.device, self._timed_step)
+    def steps(self, count: int) -> list[float]:
+        """Takes consecutive steps, and returns their wall times in microseconds."""
+        return switched(
+            self.contender.enables, self.device, lambda: [self._step() for _ in range(count)]
+        )
 
     def advance_to(self, steps: int) -> float:
-        return sum(self.step() for _ in range(steps - len(self.host_times)))
+        return sum(self.steps(steps - len(self.host_times)))
 
-    def _timed_step(self) -> float:
-        self.outputs = []
-        synchronize(self.device)
-        start = time.perf_counter()
-        self.outputs = self.workload.step()
-        returned = time.perf_counter()
-        synchronize(self.device)
-        end = time.perf_counter()
+    def take_turn(self) -> float:
+        wall_times = self.steps(STEPS_A_TURN)
+        self.turn_host_times.append(statistics.median(self.host_times[-STEPS_A_TURN:]))
+        return statistics.median(wall_times)
+
+    def _step(self) -> float:
+        torch.manual_seed(1 + len(self.host_times))
+        with self._counting_memory():
+            self.outputs = []
+            synchronize(self.device)
+            start = time.perf_counter()
+            self.outputs = self.workload.step()
+            returned = time.perf_counter()
+            synchronize(self.device)
+            end = time.perf_counter()
         self.host_times.append((returned - start) * 1e6)
         return (end - start) * 1e6
 
@@ -201,7 +211,7 @@ class Trial:
     def warm_up(self) -> None:
         if JOBS[self.name].group == CHANGING_SHAPES:
             # cuDNN plans for each new shape. Whichever copy came first would pay that for all.
-            self._copy("torch").advance_to(SETTLED_STEPS + self.rounds + 2)
+            self._copy("torch").advance_to(SETTLED_STEPS + (self.rounds + 2) * STEPS_A_TURN)
         for name in self.contenders.copy():
             self._release_memory()
             try:
@@ -230,7 +240,7 @@ class Trial:
         for copy in self.copies.values():
             copy.advance_to(SETTLED_STEPS + 1)  # This also fills the allocator's cache.
         counters.reset()
-        times = race({name: copy.step for name, copy in self.copies.items()}, self.rounds)
+        times = race({name: copy.take_turn for name, copy in self.copies.items()}, self.rounds)
         in_order = {"add2": times["add2"], "torch": times["torch"]} | times
         self.row = Row(JOBS[self.name].group, self.name, in_order, goal=GOAL, note="bits unchecked")
         figures = self.row.figures
@@ -238,7 +248,7 @@ class Trial:
         figures["speed-up"] = {name: times["torch"] / times[name] for name in others}
         figures["replayed %"] = {"add2": round(100 * (counters.summary()[0] or 0))}
         figures["first s"] = self.first_seconds
-        self._record("host ms", lambda x: statistics.median(x.host_times[-self.rounds :]) / 1e3)
+        self._record("host ms", lambda x: statistics.median(x.turn_host_times[1:]) / 1e3)
         if self.device == "cuda":
             self._record("peak MB", lambda copy: round(copy.peak_bytes / 2**20))
             figures["reserved MB"] = self.reserved_megabytes
@@ -256,7 +266,7 @@ class Trial:
 
     def profile(self) -> Row:
         if self.device == "cuda":
-            self._record("GPU ms", lambda copy: kernel_time(copy.step) / 1e3)
+            self._record("GPU ms", lambda copy: kernel_time(partial(copy.steps, 1)) / 1e3)
             self._release_memory()
         return self.row
 
@@ -377,7 +387,7 @@ def main() -> None:
         "--compile", nargs="*", choices=JOBS, metavar="NAME",
         help="time torch.compile on these, or on all",
     )  # fmt: skip
-    parser.add_argument("--rounds", type=int, default=5, help="how many steps to time of each")
+    parser.add_argument("--rounds", type=int, default=5, help="how many turns to time of each")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

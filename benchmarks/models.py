@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from timing import peak_megabytes, race, wall_clock
 from zoo import MODELS, Inputs, first_output, twin_of
 
 Step = Callable[[], list[Tensor]]
+T = TypeVar("T")
 
 
 @torch.no_grad()
@@ -25,7 +26,7 @@ def infer(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     return [first_output(model(**inputs))]
 
 
-def switched(on: bool, device: str, work: Callable[[], Any]) -> Any:
+def switched(on: bool, device: str, work: Callable[[], T]) -> T:
     """Flipping the switch leaves the host's caches cold, so both sides start with it."""
     with add2.enabled(device):
         if on:

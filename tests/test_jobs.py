@@ -24,6 +24,7 @@ def _in_this_process(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or a check would leave it set.
     monkeypatch.setattr(jobs, "FIRST_STEPS", 2)
     monkeypatch.setattr(jobs, "SETTLED_STEPS", 2)
+    monkeypatch.setattr(jobs, "STEPS_A_TURN", 1)
     # A full collection takes longer than a tiny job, and the CPU's memory is not measured.
     monkeypatch.setattr(jobs.gc, "collect", lambda *generation: 0)
 
