@@ -40,6 +40,10 @@ class Fused(Generic[Parameters, Result]):
     def __init__(self, function: Callable[Parameters, Result]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        # In a class's body, built-in functions, static methods and bound methods get no `self`.
+        self._binds = hasattr(type(function), "__get__") and not isinstance(
+            function, staticmethod | types.MethodType
+        )
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_dynamo_compiling():
@@ -47,12 +51,13 @@ class Fused(Generic[Parameters, Result]):
         return engine().call_function(self._function, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
+        if instance is None or not self._binds:
             return self
         if is_dynamo_compiling():
             return functools.partial(self._function, instance)  # type: ignore[arg-type]
         bound = object.__new__(type(self))
-        vars(bound).update(vars(self), _function=types.MethodType(self._function, instance))
+        method = types.MethodType(self._function, instance)
+        vars(bound).update(vars(self), _function=method, _binds=False)
         bound.__wrapped__ = bound._function  # type: ignore[attr-defined]
         return bound
 

@@ -102,8 +102,8 @@ _ATTRIBUTES: dict[str, Callable[[nn.Module], Any]] = {
 class _Attribute:
     """On the class of a module that was given to `fuse`. Its other instances lack the attribute."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, kind: type[nn.Module], name: str) -> None:
+        self._kind, self._name = kind, name
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         if module is None:
@@ -112,6 +112,9 @@ class _Attribute:
         for members in (module._modules, module._parameters, module._buffers):
             if self._name in members:
                 return members[self._name]
+        # So does the attribute of a subclass's later base class.
+        if hasattr(later_bases := super(self._kind, module), self._name):
+            return getattr(later_bases, self._name)
         if not module.__dict__.get(_FLAG):
             raise AttributeError(self._name)
         return _ATTRIBUTES[self._name](module)
@@ -147,7 +150,7 @@ def fuse_module(module: nn.Module, replay: bool = False) -> None:
     vars(module)[_FLAG] = True
     # A bare nn.Module gets no attributes, since every other class would inherit them.
     for name in _ATTRIBUTES.keys() - dir(type(module)) if type(module) is not nn.Module else ():
-        setattr(type(module), name, _Attribute(name))
+        setattr(type(module), name, _Attribute(type(module), name))
 
 
 def fuse_every_module(replay: bool = False) -> None:

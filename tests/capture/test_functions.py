@@ -492,6 +492,17 @@ def test_a_bound_method_keeps_its_parts():
     assert weight.tolist() == [-0.5] * 2
 
 
+def test_in_a_class_only_what_python_binds_gets_self():
+    class Activations:
+        built_in = add2.fuse(torch.neg)
+        static = add2.fuse(staticmethod(lambda x: -x))
+        bound = add2.fuse(torch.nn.Identity().forward)
+        method = add2.fuse(lambda self, x: -x)
+
+    own, x = Activations(), torch.ones(1)
+    assert [own.built_in(x), own.static(x), -own.bound(x), own.method(x)] == [-x] * 4
+
+
 def test_add2s_own_operators_inside(device):
     gated = add2.elementwise("x * sigmoid(y)", inputs=("x", "y"))
 

@@ -146,6 +146,7 @@ def test_a_mixins_method_and_a_compiled_submodule_keep_their_names():
         def forward(self, x):
             return self.explain(x)
 
+    add2.fuse(model_of(1)[0])  # That gives Layer an `explain`, which comes before the mixin's.
     assert add2.fuse(Explained()).explain() == Explained().explain() == "its own"
     for model in (add2.fuse(Holder()), Holder()):
         assert torch.compile(model, backend="eager", fullgraph=True)(-torch.ones(1)) == 0
