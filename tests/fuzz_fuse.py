@@ -47,6 +47,8 @@ VIEWS = """
     torch.stack((a[..., 1::2], -b[..., ::2]), -1).flatten(-2); torch.cat((a, b))[1:-1][: len(a)]
     a[..., :1]; a[0]; a.mT.mT; (a * 2).mT.contiguous().mT; a.reshape(-1).view(a.shape)
     a.unbind()[-1]; torch.stack((a, b))[1]; a.expand_as(b); a.detach()
+    a[..., ::2][..., 1:-1].sum(-1, True); a[..., :2][..., 1:] + b[..., :1]
+    torch.stack((t := F.pad(a, (0, 1)), t * 2), -1).flatten(-2)[..., : a.size(-1)]
 """
 OTHERS = """
     a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)

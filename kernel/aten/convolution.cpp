@@ -119,7 +119,7 @@ Tensor stored_channels_last(const Tensor& x) {
   if (const Tensor original = original_of(x); original.defined()) return original;
   const auto* const lazy = LazyTensor::of(x);
   const bool can_follow = lazy && !lazy->lazy_storage()->is_saved &&
-                          x.nbytes() == lazy->lazy_storage()->storage.nbytes() &&
+                          x.nbytes() == storage_of(x).nbytes() &&
                           (!x.is_inference() || c10::InferenceMode::is_enabled());
   const Tensor copy = recorded([&] { return x.contiguous(channels_last(x)); });
   if (can_follow && !copy.is_same(x)) recorded([&] { return x.copy_(copy); });

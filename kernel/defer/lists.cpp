@@ -153,11 +153,10 @@ class Lists::Table {
     results.reserve(columns_[0].cells.size()), column.cells.reserve(results.capacity());
     for (const c10::IValue& item : models) {
       const Tensor& model = item.toTensor();
-      const auto lazy = std::make_shared<LazyStorage>(LazyStorage::State::Stale);
-      lazy->storage = storage_around({nullptr, stream_.device()}, model.nbytes());
-      results.push_back(LazyTensor::make(
-          lazy, Layout::dense(model.scalar_type(), model.sizes(), model.strides())));
-      lazy->storage = {};
+      results.push_back(
+          LazyTensor::make(std::make_shared<LazyStorage>(LazyStorage::State::Stale),
+                           storage_around({nullptr, stream_.device()}, model.nbytes()),
+                           Layout::dense(model.scalar_type(), model.sizes(), model.strides())));
       column.cells.emplace_back(results.back(), /*is_held=*/false);
     }
     columns_.push_back(std::move(column));

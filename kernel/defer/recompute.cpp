@@ -7,6 +7,20 @@
 namespace add2::fuse {
 namespace {
 
+// A loop that reads a sum of its state in each step would otherwise recompute its whole history,
+// with a new kernel each time. The two passes of a training step stay well below this.
+constexpr int kMaxEvaluations = 8;
+
+// Counts one more evaluation of a step, after those of its operands.
+int count_evaluation(Step& step, const NodeSet& stored) {
+  ++step.evaluations;
+  for (const Operand& operand : step.operands) {
+    if (operand.node->step && !stored.contains(*operand.node))
+      step.evaluations = std::max(step.evaluations, operand.node->step->evaluations);
+  }
+  return step.evaluations;
+}
+
 // Calls `body` once for each memory that a node is computed from. Returns false if one of the steps
 // on the way is too slow to be repeated.
 template <class Body>
@@ -56,8 +70,9 @@ Nodes with_those_worth_storing(const Nodes& roots) {
     // A hook keeps what autograd saves, so dropout's mask would be drawn again when the call ends.
     const bool is_kept_mask = node->step->result.dtype == at::kBool &&
                               at::SavedTensorDefaultHooks::get_hooks().has_value();
-    if (is_awaited(node) &&
-        (is_kept_mask || policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store))
+    const bool is_overused = count_evaluation(*node->step, stored) > kMaxEvaluations;
+    if (is_awaited(node) && (is_kept_mask || is_overused ||
+                             policy_for(node, stored, /*is_at_hand=*/true) == Policy::Store))
       stored.add(node);
     // A norm's statistics cost nothing now, and a pass of their own later.
     for (const auto& weak : node->step->invocation->statistics) {

@@ -34,7 +34,7 @@ void Tape::prepare(const Tensors& operands, c10::Stream stream, bool makes_write
     if (lists.holds(*tensor)) run_lists();
     if (const auto* lazy = LazyTensor::of(*tensor)) {
       const NodePointer node = to_compute(*lazy);
-      if (node->step->depth >= kMaxDepth || node->step->stream != stream) wanted.push_back(node);
+      if (has_too_many_steps(node) || node->step->stream != stream) wanted.push_back(node);
     } else if (!writes_.empty()) {
       needs_writes |= !can_follow(*tensor, stream, /*replaces=*/false);
     }
@@ -65,6 +65,7 @@ NodePointer Tape::add(std::unique_ptr<Step> step) {
     if (const Step* before = operand.node->step.get()) {
       if (operand.argument >= 0) before->note_gain();
       step->depth = std::max(step->depth, before->depth + 1);
+      step->size = std::min(step->size + before->size, kMaxSize);
       if (before->follows_write()) step->set_follows_write(true);
     }
   }
@@ -77,10 +78,11 @@ Tensor Tape::make_lazy(const NodePointer& node) {
   const Step& step = *node->step;
   const auto made = std::make_shared<LazyStorage>(LazyStorage::State::Waiting);
   made->node = node;
-  made->storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
+  c10::Storage storage = storage_around({nullptr, step.stream.device()}, step.result.bytes());
+  made->storage = storage.getWeakStorageImpl();
   node->lazy_storage = made;
   add_weakly(waiting_, made);
-  return LazyTensor::make(made, step.result);
+  return LazyTensor::make(made, std::move(storage), step.result);
 }
 
 NodePointer Tape::to_compute(const LazyTensor& tensor) {
@@ -137,7 +139,7 @@ void Tape::flush_for(const TensorRefs& read, const TensorRefs& written) {
     if (const c10::Storage& storage = storage_of(*tensor))
       executor.storages.forget(*storage.unsafeGetStorageImpl());
   }
-  if (!waiting_.empty() && mode == Mode::None) run(review());
+  if (mode == Mode::None) run(review());
 }
 
 void Tape::flush_for_write(Node& memory, c10::StorageImpl& storage) {
@@ -174,10 +176,15 @@ void Tape::finish(const void* caller, bool has_made_graph) {
   materialize_where([&](LazyStorage& lazy_storage) {
     if (lazy_storage.node->step->caller != caller) return false;
     if (has_made_graph && !is_held_by_python(lazy_storage) &&
-        is_worth_recomputing(lazy_storage.node))
+        is_worth_recomputing(lazy_storage.node)) {
       save(lazy_storage.node);
+      provisional_.push_back(lazy_storage.node->lazy_storage);
+    }
     return !lazy_storage.is_saved;
   });
+  NodeSet costly;
+  review_provisional(costly);
+  run(std::move(costly.nodes));
 }
 
 Nodes Tape::last_writes() const {
@@ -209,6 +216,15 @@ NodePointer Tape::memory_of(const Tensor& tensor) {
   return node;
 }
 
+bool Tape::has_too_many_steps(const NodePointer& node) {
+  Step& step = *node->step;
+  if (step.depth >= kMaxDepth) return true;
+  if (step.size < kMaxSize) return false;
+  // The bound counts a step once for each way to it, and also those that have since been computed.
+  step.size = steps_behind(node).size();
+  return step.size > kMaxSize / 2;
+}
+
 bool Tape::broadcasts_write(const Tensors& operands, const Step& step) {
   return std::any_of(operands.begin(), operands.end(), [&](const auto& operand) {
     if (operand.second->numel() >= step.result.numel()) return false;
@@ -225,8 +241,8 @@ bool Tape::has_many_writes(const Tensor& target) {
 
 void Tape::prepare_target(const Tensor& target, const Step& step) {
   if (const auto* lazy = LazyTensor::of(target)) {
-    const LazyStorage& lazy_storage = *lazy->lazy_storage();
-    if (step.result.bytes() == int64_t(lazy_storage.storage.nbytes()) && !lazy_storage.is_saved)
+    if (step.result.bytes() == int64_t(storage_of(target).nbytes()) &&
+        !lazy->lazy_storage()->is_saved)
       return;
     run({to_compute(*lazy)});
   }
@@ -383,10 +399,31 @@ Nodes Tape::review() {
     const Policy policy = policy_for(lazy_storage->node, costly, is_crowded);
     if (policy == Policy::Store) costly.add(lazy_storage->node);
     if (policy != Policy::Store && policy != Policy::Recompute && !is_crowded) return false;
+    if (policy == Policy::RecomputeForNow) provisional_.push_back(lazy_storage);
     return add_weakly(resting_, lazy_storage), true;
   };
   waiting_.erase(std::remove_if(waiting_.begin(), waiting_.end(), stops_waiting), waiting_.end());
+  review_provisional(costly);
   return std::move(costly.nodes);
+}
+
+void Tape::review_provisional(NodeSet& costly) {
+  constexpr size_t kReviewedAtOnce = 4;
+  size_t remaining = std::min(provisional_.size(), kReviewedAtOnce);
+  while (remaining && !provisional_.empty()) {
+    const auto lazy_storage = provisional_.front().lock();
+    provisional_.pop_front();
+    if (!lazy_storage || !lazy_storage->is_waiting() || failure_of(*lazy_storage)) continue;
+    --remaining;
+    const NodePointer& node = lazy_storage->node;
+    const Policy policy = policy_for(node, costly, /*is_at_hand=*/false);
+    const bool may_run = node->step->stream.device().is_cpu() || may_launch_now(*lazy_storage);
+    if (policy == Policy::Store && may_run) {
+      costly.add(node);
+    } else if (policy != Policy::Recompute) {
+      provisional_.push_back(lazy_storage);
+    }
+  }
 }
 
 void Tape::save(const NodePointer& node) {

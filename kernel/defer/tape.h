@@ -7,6 +7,8 @@
 //   borrowed, exported or shared memory     nothing is heard             nothing waits
 #pragma once
 
+#include <deque>
+
 #include "../exec/executor.h"
 #include "../exec/kernel_cache.h"
 #include "lists.h"
@@ -110,11 +112,15 @@ class Tape {
  private:
   // Past this many steps in a row a kernel is split, so that compiling takes time in proportion.
   static constexpr int kMaxDepth = 64;
+  // Planning takes time that is quadratic in the steps behind a result, however they are arranged.
+  static constexpr int kMaxSize = 256;
   static constexpr size_t kMaxWaiting = 32, kMaxWrites = 16;
 
   // ---- Recording
 
   NodePointer memory_of(const Tensor& tensor);
+
+  static bool has_too_many_steps(const NodePointer& node);
 
   // Whether a step broadcasts a pending write, as stochastic depth does with its mask. The two
   // could not share a kernel, and no step that follows a write can be stored apart from it.
@@ -156,11 +162,17 @@ class Tape {
   // The waiting lazy tensors that cost more memory than they spare.
   Nodes review();
 
+  // Adds to `costly` those of the next few provisional tensors whose inputs the program has
+  // dropped.
+  void review_provisional(NodeSet& costly);
+
   // Lets a lazy tensor outlive its call. The guards of its inputs stay in place until it is
   // computed.
   void save(const NodePointer& node);
 
   std::vector<std::weak_ptr<LazyStorage>> waiting_, resting_, saved_;
+  // Those of the resting and the saved that may pay only while the program holds their inputs.
+  std::deque<std::weak_ptr<LazyStorage>> provisional_;
   Nodes writes_;  // In order, with those that a later one replaces.
   int64_t recorded_ = 0;
   bool has_unguarded_access_ = false, has_visible_write_ = false;

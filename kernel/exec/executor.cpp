@@ -9,7 +9,7 @@ namespace add2::fuse {
 namespace {
 
 // A program whose sizes are ever new would fill the cache without end.
-constexpr size_t kMaxCachedPlans = 4096;
+constexpr size_t kMaxCachedPlans = 4096, kMaxCachedKeyWords = 4 << 20;
 
 bool has_write(const Nodes& roots) {
   return std::any_of(roots.begin(), roots.end(),
@@ -68,7 +68,7 @@ void Executor::compute(Nodes roots) {
   if (first_error) std::rethrow_exception(first_error);
 }
 
-void Executor::forget() { plans_.clear(), KernelCache::get().forget(); }
+void Executor::forget() { plans_.clear(), key_words_ = 0, KernelCache::get().forget(); }
 
 // No kernel could store more results at once, and planning more at once would be quadratic.
 void Executor::compute_reads(c10::ArrayRef<NodePointer> roots) {
@@ -184,7 +184,9 @@ std::shared_ptr<const Executor::CachedPlan> Executor::plan_for(const Nodes& root
   }
   if (!plan->is_ready) return plan;
   for (size_t i = 1; log && i <= plan->launches.size(); ++i) log->kernels.end()[-i].has_run = true;
-  if (plans_.size() >= kMaxCachedPlans) plans_.clear();
+  if (plans_.size() >= kMaxCachedPlans || key_words_ >= kMaxCachedKeyWords)
+    plans_.clear(), key_words_ = 0;
+  key_words_ += key.size();
   return plans_[hash] = plan;
 }
 

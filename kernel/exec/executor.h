@@ -45,6 +45,7 @@ class Executor {
   void fall_back(const Nodes& roots, std::optional<Log::Left::Reason> reason = {});
 
   ska::flat_hash_map<size_t, std::shared_ptr<const CachedPlan>> plans_;  // By the hash of the key.
+  size_t key_words_ = 0;  // The total length of their keys.
 };
 
 // Whether a group's kernel is ready for a batch of dense calls. If not, it is requested.

@@ -182,8 +182,10 @@ struct Step {
   int output = 0;                   // Which of the operator's results it is; -1 for none.
   Tensor row_sums = {};  // The sums of the result's rows, if those are known without adding.
   int depth = 1;
-  int64_t write_round = 0;        // See follows_write().
-  bool is_late = false;           // It has outlived its call, for a tensor that autograd saves.
+  int size = 1;             // An upper bound on the steps that computing it takes.
+  int evaluations = 0;      // How often it, or a step behind it, was computed without being stored.
+  int64_t write_round = 0;  // See follows_write().
+  bool is_late = false;     // It has outlived its call, for a tensor that autograd saves.
   const char* failure = nullptr;  // Why it can no longer be computed.
   const void* caller = nullptr;   // The call that recorded it; null in a backward pass.
   const char* line = "";          // The user's, where `explain` or a verification may need it.

@@ -9,10 +9,10 @@ LazyTensor::LazyTensor(const std::shared_ptr<LazyStorage>& lazy_storage, c10::St
   lazy_storage_->tensors.push_back(this);
 }
 
-Tensor LazyTensor::make(const std::shared_ptr<LazyStorage>& lazy_storage, const Layout& layout) {
-  const auto key = lazy_storage->storage.device().is_cuda() ? c10::DispatchKey::CUDA  //
-                                                            : c10::DispatchKey::CPU;
-  Tensor made = at::detail::make_tensor<LazyTensor>(lazy_storage, lazy_storage->storage,
+Tensor LazyTensor::make(const std::shared_ptr<LazyStorage>& lazy_storage, c10::Storage storage,
+                        const Layout& layout) {
+  const auto key = storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  Tensor made = at::detail::make_tensor<LazyTensor>(lazy_storage, std::move(storage),
                                                     c10::DispatchKeySet(key),
                                                     c10::scalarTypeToTypeMeta(layout.dtype));
   made.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(layout.sizes),
@@ -44,6 +44,8 @@ c10::intrusive_ptr<c10::TensorImpl> LazyTensor::copy_of(
   auto copy = c10::make_intrusive<LazyTensor>(lazy_storage, model.unsafe_storage(), model.key_set(),
                                               model.dtype());
   copy_tensor_metadata(&model, copy.get(), version, may_change);
+  // That skips an inference tensor's counter, whose absence is what makes a write to it an error.
+  if (!version.enabled()) copy->version_counter_ = version;
   return copy;
 }
 

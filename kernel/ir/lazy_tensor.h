@@ -25,8 +25,10 @@ struct LazyStorage {
   bool is_waiting() const { return state.load(std::memory_order_acquire) == State::Waiting; }
 
   std::atomic<State> state;
-  NodePointer node;  // The node and the storage are held only while the state is Waiting.
-  c10::Storage storage;
+  NodePointer node;  // The node and the storage are set only while the state is Waiting.
+  // Weak, since autograd adds two gradients in place only if their storage has one user. The other
+  // way can give other strides, and so another order to a later sum.
+  std::optional<WeakStorage> storage;
   bool is_saved = false;  // It has outlived its call, for autograd or by a failure.
 
   Site* const site = current_site;
@@ -47,7 +49,8 @@ class LazyTensor final : public c10::TensorImpl {
 
   ~LazyTensor() override { leave(); }
 
-  static Tensor make(const std::shared_ptr<LazyStorage>& lazy_storage, const Layout& layout);
+  static Tensor make(const std::shared_ptr<LazyStorage>& lazy_storage, c10::Storage storage,
+                     const Layout& layout);
 
   // Replaces an operator's result by a tensor of this kind, if nothing else refers to it yet.
   static void adopt(Tensor& result);

@@ -40,16 +40,17 @@ Nodes Storages::lenders_of(c10::StorageImpl& storage) const {
 void Storages::settle(const NodePointer& node, at::DataPtr data) {
   const std::unique_ptr<Step> step = std::move(node->step);
   const auto lazy_storage = node->lazy_storage.lock();
-  if (!lazy_storage) {
+  if (lazy_storage) node->storage = std::exchange(lazy_storage->storage, {})->lock();
+  if (node->storage) {
+    node->storage.set_data_ptr_noswap(std::move(data));
+    const auto is_waiting = [](const std::weak_ptr<Node>& reader) { return !reader.expired(); };
+    if (std::any_of(node->readers.begin(), node->readers.end(), is_waiting))
+      remember(node, c10::Storage(node->storage));
+  } else {
     node->storage = storage_around(std::move(data), step->result.bytes());
     node->is_temporary = true;
-    return;
   }
-  node->storage = std::move(lazy_storage->storage);
-  node->storage.set_data_ptr_noswap(std::move(data));
-  const auto is_waiting = [](const std::weak_ptr<Node>& reader) { return !reader.expired(); };
-  if (std::any_of(node->readers.begin(), node->readers.end(), is_waiting))
-    remember(node, c10::Storage(node->storage));
+  if (!lazy_storage) return;
   lazy_storage->node = nullptr;
   lazy_storage->state.store(LazyStorage::State::Private, std::memory_order_release);
 }

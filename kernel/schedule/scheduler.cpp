@@ -44,6 +44,7 @@ bool keep_order(const std::vector<FusionGroup>& groups) {
   for (auto storing = groups.begin(); storing != groups.end(); ++storing) {
     for (auto loading = storing; loading != groups.end(); ++loading) {
       for (const Access& stored : storing->outputs) {
+        if (stored.node->step) continue;  // A new result replaces nothing.
         for (const Binding& number : loading->numbers) {
           if (number.table == stored.node) return false;
         }

@@ -1,5 +1,6 @@
 """What add2.fuse costs grows with a program as eager's cost does."""
 
+import itertools
 import time
 
 import pytest
@@ -50,10 +51,21 @@ def unfused_inner_gradients(n):
         x = x - 0.01 * torch.autograd.grad((x * x).sum(), x, create_graph=True)[0]
 
 
+def pairwise_sum(n):
+    def function(x):
+        terms = [row * 2 for row in x]
+        while len(terms) > 1:
+            terms = [sum(terms[i : i + 2]) for i in range(0, len(terms), 2)]
+        return terms
+
+    as_a_model(function)(torch.ones(n, 4))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
+        pairwise_sum,
         rows_one_by_one,
         results_of_one_input,
         readers_of_a_write,
@@ -80,6 +92,46 @@ def test_a_loop_lets_go_of_the_noise_that_it_adds(device):
 
     ran = add2._C.fuse_log(lambda: as_a_model(function)(*vectors(device, 1)))
     assert max(x.inputs for x in ran.kernels) <= 3
+
+
+def test_a_loop_that_checks_its_state_does_not_recompute_its_history(device):
+    def function(x):
+        for _ in range(120):
+            x = x * 0.99
+            assert (x * x).sum() > 0
+        return x
+
+    as_eager(lambda fuse: fuse(function)(*vectors(device, 1)))
+    ran = add2._C.fuse_log(lambda: add2.fuse(function)(*vectors(device, 1)))
+    assert 0 < max(len(x.operators) for x in ran.kernels) <= 12
+
+
+def slices_saved_by_many_calls(fuse):
+    weight = torch.ones(1, requires_grad=True)
+    model = fuse(lambda frames: ((frames[::4] * 2 - 1) * weight).sum())
+    sum(model(torch.randn(1 << 16)) for _ in range(30)).backward()
+
+
+def slices_kept_in_one_call(fuse):
+    def function():
+        frames = [torch.randn(1 << 16) for _ in range(80)]
+        slices = [x[::4].clone() for x in frames]
+        torch.randperm(4)
+        del frames
+        return slices, [torch.randn(1 << 16) for _ in range(80)]
+
+    fuse(function)()
+
+
+@pytest.mark.parametrize("program", [slices_saved_by_many_calls, slices_kept_in_one_call])
+def test_a_function_of_a_slice_lets_go_of_an_input_that_the_program_has_dropped(program):
+    def peak_bytes(fuse):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            program(fuse)
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda x: x.start_ns())
+        return max(itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]"))
+
+    assert peak_bytes(as_a_model) < 1.2 * peak_bytes(lambda function: function)
 
 
 def test_the_gradients_of_many_slices_are_not_all_kept_at_once(device):

@@ -273,3 +273,43 @@ def test_a_running_sum_lets_go_of_its_terms(device):
         return alive(terms), result
 
     assert total(x)[0] <= 3
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: (x[:, ::2][:, 1:-1] * 2).sum(),
+        lambda x: x[:, :2][:-1].sum() + (x[:, :1] * 2).sum(),
+        lambda x: x[:, 2:4, 1:].square().mean() + x[:, 0, ::2].abs().mean(),
+    ],
+)
+def test_the_gradient_of_nested_slices(loss, device):
+    def program(fuse):
+        (x,) = vectors(device, 1, True, (4, 6, 8))
+        return torch.autograd.grad(fuse(loss)(x), x)
+
+    as_eager(program)
+
+
+def test_a_sum_of_gradients_has_eagers_strides_in_dimensions_of_size_one(device):
+    """They decide the memory format of chunk's gradient, and so the order of the next sum."""
+
+    def function(x, gain):
+        u, v = (x * gain).chunk(2, 1)
+        return u * u + v * v
+
+    def program(fuse):
+        x, seed = (torch.randn(16, 32, 32, n, device=device).permute(0, 3, 1, 2) for n in (2, 1))
+        leaves = x.requires_grad_(), *vectors(device, 1, True, (2, 1, 1))
+        gradients = torch.autograd.grad(fuse(function)(*leaves), leaves, seed)
+        return gradients, gradients[0].stride()
+
+    as_eager(program)
+
+
+def test_a_view_of_a_lazy_inference_tensor_cannot_be_written(device):
+    def function(x):
+        torch.inference_mode()(torch.mul)(x, 2)[1:].add_(1)
+
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        add2.fuse(function)(*vectors(device, 1))
