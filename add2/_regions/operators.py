@@ -148,6 +148,7 @@ class Log:
     def run(self, call: Callable[[], Any]) -> Any:
         outcome = _intercepting(self._note, call)
         self._outcome = self._names.of_outcome(outcome)
+        self._refuse_hooks(outcome, "")
         if not torch.is_grad_enabled():  # Otherwise autograd keeps tensors too.
             self._refuse_kept_tensors(outcome)
         return outcome
@@ -161,8 +162,15 @@ class Log:
             if kept[0] in tree_flatten(entry.results)[0]:
                 self._refuse("it keeps a tensor that it made, as a growing cache does", entry.line)
 
+    def _refuse_hooks(self, values: Any, line: str) -> None:
+        """A trace does not show a hook that is registered only when nothing is compiling."""
+        for x in tree_flatten(values)[0]:
+            if isinstance(x, Tensor) and x in self._names.made and x._backward_hooks:
+                self._refuse("it registers a hook on a tensor", line)
+
     def _note(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call, line = self._names.of_call(operator, args, kwargs), _users_line()
+        self._refuse_hooks((args, kwargs), line)
         results = operator(*args, **kwargs)
         if torch.Tag.data_dependent_output in operator.tags or operator in _READ_BACK:
             self._refuse(f"`{operator}` reads a value back from the GPU", line)

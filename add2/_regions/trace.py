@@ -47,6 +47,8 @@ _SETTINGS = {
     "suppress_errors": False,
     "caching_precompile": False,
 }
+# A trace that is stopped at a mismatch would leave the program inside what these have entered.
+_ENTRIES = "_increment_nesting", "_enter_dual_level"
 _OF_EXISTING_OBJECTS = AttributeMutationExisting, ValueMutationExisting
 
 
@@ -74,6 +76,8 @@ class _Backend(ExactBackend):
         self.side_effect = _find_side_effect(output.side_effects)
         if output.random_calls:
             self.side_effect = "it draws from Python's `random`"
+        if any(getattr(x.target, "__name__", "").endswith(_ENTRIES) for x in graph.graph.nodes):
+            self.side_effect = "it uses a transform of `torch.func`, or forward-mode AD"
         return _stop
 
 

@@ -81,7 +81,8 @@ class Block:
         self.cached: set[int] = set()  # The weights of calls that went through the cache.
         self._replays: dict[int, tuple[_Replay, ...]] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}  # By backward pass and weight.
-        self.used_for_real: set[int] = set()  # No later call with these may be replayed.
+        self._used_for_real: set[int] = set()
+        self.not_to_replay: set[int] = set()  # Later calls with these must go through the cache.
         self.is_shared = False  # Whether a replay's weight has a second user.
 
     @classmethod
@@ -125,15 +126,20 @@ class Block:
             self.is_shared = True
             self._replays.update({x: self._replays.get(x, ()) + replay for x in weights})
 
+    def cache_input(self, x: Tensor, dtype: torch.dtype) -> None:
+        """For a replay's input that is a leaf. A later call uses this cast even if `x` changes."""
+        cached_cast(x, dtype)
+        self.not_to_replay.add(id(x))
+
     @contextmanager
     def real_call(self, weights: Sequence[Tensor]) -> Iterator[None]:
         """Around a call that is not replayed, and so uses the cache."""
         keys, first = set(map(id, weights)), torch._C._autograd._get_sequence_nr()
         has_gradients = torch.is_grad_enabled()
         for weight in weights if has_gradients and self._replays else ():
-            if (key := id(weight)) in self._replays and key not in self.used_for_real:
+            if (key := id(weight)) in self._replays and key not in self._used_for_real:
                 self.is_shared = True
-                self.used_for_real.add(key)
+                self._used_for_real.add(key)
                 cast = cached_cast(weight, self._replays[key][0].dtype)
                 cast.register_prehook(partial(self._divert, key))
         try:
@@ -141,7 +147,8 @@ class Block:
         finally:
             self.cached |= keys
             if has_gradients:
-                self.used_for_real |= keys
+                self._used_for_real |= keys
+                self.not_to_replay |= keys
                 _real_calls.append((range(first, torch._C._autograd._get_sequence_nr()), keys))
 
     def _divert(self, weight: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:

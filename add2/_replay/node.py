@@ -34,6 +34,8 @@ def replay_with_node(
         saved.register_hooks(lambda _, blank=blank: blank, lambda x: x)
     if call.block:
         call.block.add_replay(node, [*call.weights.values()], capture.casts[0][1])
+        for i, dtype in capture.input_casts:
+            call.block.cache_input(args[i], dtype)
     return call.take_results()
 
 

@@ -147,7 +147,7 @@ class Replayed:
         block: casts.Block | None,
     ) -> Any:
         """The results, or the reason why there are none."""
-        used = block.used_for_real if block and record.trains else None
+        used = block.not_to_replay if block and record.trains else None
         if used and not used.isdisjoint(map(id, self._cached(args))):
             return _CAST_EARLIER
         for x in record.captures:
@@ -170,6 +170,10 @@ class Replayed:
     ) -> Capture | None:
         traced, device = self.traced, self.traced.device
         if not self._cache.is_due(record) or not (record.has_kernels or can_rehearse(traced, args)):
+            return None
+        # Dynamo has no guard against weights that are tied after its trace, or only in some blocks.
+        if len({id(args[i]) for i in traced.differentiable}) < len(traced.differentiable):
+            self._give_up(Reason("two of its weights have been tied since it was traced"))
             return None
 
         def capture() -> Capture:

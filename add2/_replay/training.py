@@ -91,6 +91,7 @@ class TrainingCapture(Capture):
             for _ in range(n)
         ]
         self.casts = [(x.position, x.cast) for x in self.graph.sources if x.cast]
+        self.input_casts = [x for x in self.casts if x[0] in self._traced.transient]
 
         saved = {address(x) for x in self.saved.tensors()} - {0}
         self.saved_copies = [i for i in self._copied if address(own[i]) in saved]

@@ -465,3 +465,68 @@ def test_results_from_unrelated_graphs_are_not_replayed(device):
 
     assert assert_as_eager(program, device, TwoHeads) == (0, 0)
     assert "same arguments" in reasons()[-1].text
+
+
+def perceptron():
+    return nn.Sequential(*(x for _ in range(5) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+
+
+def test_weights_that_are_tied_later_share_their_cast(device):
+    def program(loop):
+        for step in range(2 * STEPS_TO_REPLAY + 2):
+            if step == STEPS_TO_REPLAY + 1:
+                loop.model[2].weight = loop.model[0].weight
+            with loop.autocast():
+                loss = loop.loss()
+            loss.backward()
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device, perceptron) >= (1, 1)
+
+
+def test_an_input_that_changes_inside_an_autocast_block_keeps_its_first_cast(device):
+    def program(loop):
+        loop.model.requires_grad_(False)
+        for _ in range(STEPS_TO_REPLAY + 2):
+            x = loop.batch().requires_grad_()
+            with loop.autocast():
+                for _ in range(3):
+                    loop.see(gradient := torch.autograd.grad(loop.loss(x), x)[0])
+                    x.detach().add_(gradient.sign())
+        return replays()
+
+    assert assert_as_eager(program, device, perceptron) >= (1, 1)
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1], torch.vmap(lambda row: row @ row * row)],
+)
+def test_a_trace_leaves_no_transform_switched_on(transformed, device):
+    class Transforming(Block):
+        def forward(self, x, context):
+            return transformed(super().forward(x, context)).tanh()
+
+    def program(loop):
+        loop.steps()
+        assert not torch._C._are_functorch_transforms_active()
+        return replays()
+
+    assert assert_as_eager(program, device, partial(Model, Transforming)) == (0, 0)
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_a_hook_that_a_trace_would_skip(is_result, device):
+    class Clipping(Block):
+        def forward(self, x, context):
+            hidden = super().forward(x, context)
+            if not torch.compiler.is_compiling():
+                hidden.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+            return hidden if is_result else hidden.tanh()
+
+    def program(loop):
+        loop.steps()
+        return replays()
+
+    assert assert_as_eager(program, device, partial(Model, Clipping)) == (0, 0)
