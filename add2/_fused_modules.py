@@ -5,6 +5,7 @@ copied, scripted and patched as ever, and its pickle opens without add2. The beh
 descriptors, one on `nn.Module` for the calls, and three on the module's class for its attributes.
 """
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -112,9 +113,10 @@ class _Attribute:
         for members in (module._modules, module._parameters, module._buffers):
             if self._name in members:
                 return members[self._name]
-        # So does the attribute of a subclass's later base class.
-        if hasattr(later_bases := super(self._kind, module), self._name):
-            return getattr(later_bases, self._name)
+        # So does the attribute of a subclass's later base class. Dynamo cannot trace that lookup.
+        if not is_dynamo_compiling() and isinstance(module, self._kind):
+            with contextlib.suppress(AttributeError):
+                return getattr(super(self._kind, module), self._name)
         if not module.__dict__.get(_FLAG):
             raise AttributeError(self._name)
         return _ATTRIBUTES[self._name](module)

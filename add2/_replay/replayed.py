@@ -3,7 +3,6 @@
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,7 +30,8 @@ _NO_BACKWARD = Reason("it runs with gradients on, but no backward pass has been 
 _IS_WRITTEN = Reason("an input or a result is changed through `.data` before the backward pass")
 _SEVERAL_PASSES = Reason("it has several backward passes, each for some of the weights")
 _MOVES = Reason("a weight or a buffer has a new address at each call")
-_CAST_EARLIER = Reason("a call that was not replayed has cast its weights in this autocast block")
+_CAST_EARLIER = Reason("an earlier call in this autocast block has cast a weight or an input of it")
+_LEAF_INPUT = Reason("autocast may keep the cast of an input that needs a gradient")
 _IN_USE = Reason("the memory of its graphs is in use")
 NO_ROOM = Reason("its graphs would exceed the limit on memory")
 _MAX_DOUBTS = 3
@@ -139,6 +139,9 @@ class Replayed:
         """The arguments whose casts autocast would keep."""
         return [args[i] for i in self.traced.castable if casts.is_cacheable(args[i])]
 
+    def _cached_inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        return [args[i] for i in self.traced.transient if casts.may_be_cached(args[i])]
+
     def _replay(
         self,
         record: cache.Record,
@@ -147,6 +150,9 @@ class Replayed:
         block: casts.Block | None,
     ) -> Any:
         """The results, or the reason why there are none."""
+        # Without a backward graph, a capture does not know which inputs autocast has cast.
+        if block and record.calls and not record.trains and self._cached_inputs(args):
+            return _LEAF_INPUT
         used = block.not_to_replay if block and record.trains else None
         if used and not used.isdisjoint(map(id, self._cached(args))):
             return _CAST_EARLIER
@@ -196,7 +202,10 @@ class Replayed:
         return None
 
     def _run_unobserved(self, args: Sequence[Any], block: casts.Block | None) -> Any:
-        with block.real_call(self._cached(args)) if block else nullcontext():
+        if block is None:
+            return self.traced.run(*args)
+        block.not_to_replay.update(map(id, self._cached_inputs(args)))
+        with block.real_call(self._cached(args)):
             return self.traced.run(*args)
 
     def _run_observed(

@@ -258,9 +258,10 @@ bool Tape::can_follow(const Tensor& tensor, c10::Stream stream, bool replaces) {
   const NodePointer memory = executor.storages.find(storage_of(tensor));
   if (!memory || memory->writes.empty()) return true;
   const Layout view = Layout::of(tensor);
-  return std::all_of(memory->writes.begin(), memory->writes.end(), [&](const Node* write) {
+  return std::all_of(memory->writes.begin(), memory->writes.end(), [&](Node* write) {
     const Layout& target = write->step->target->layout;
-    if (write->step->stream != stream || write->step->depth >= kMaxDepth) return false;
+    if (write->step->stream != stream || has_too_many_steps(write->shared_from_this()))
+      return false;
     if (target.is_same(view) || !target.may_overlap(view)) return true;
     return !replaces && target.is_dense() && target.dtype == view.dtype &&
            target.begin() <= view.begin() && view.end() <= target.end();

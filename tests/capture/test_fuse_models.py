@@ -152,6 +152,15 @@ def test_a_mixins_method_and_a_compiled_submodule_keep_their_names():
         assert torch.compile(model, backend="eager", fullgraph=True)(-torch.ones(1)) == 0
 
 
+def test_dynamo_traces_the_attributes_of_fused_and_unfused_modules():
+    fused, other, x = add2.fuse(Layer()), Layer(), torch.ones(16)
+
+    def function(x):
+        return fused.__wrapped__(x) + hasattr(other, "explain")
+
+    assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(x), fused(x))
+
+
 def test_every_way_into_the_model_is_fused():
     class Coder(nn.Module):
         def __init__(self):

@@ -97,8 +97,10 @@ def test_an_extension_keeps_an_address_across_its_own_operators(name, origin, de
     ],
 )
 def test_what_is_safe_is_still_fused(function, kernels, device):
-    as_eager(lambda fuse: fuse(function)(*vectors(device, 2)))
-    assert kernels_run(lambda: add2.fuse(function)(*vectors(device, 2))) == kernels
+    # On the CPU nobody waits for a kernel that an earlier test's optimizer has asked for.
+    with recording_everything(inexact=False):
+        as_eager(lambda fuse: fuse(function)(*vectors(device, 2)))
+        assert kernels_run(lambda: add2.fuse(function)(*vectors(device, 2))) == kernels
 
 
 def test_a_pure_function_indexes_with_a_list_of_a_tensor_that_it_has_written(device):

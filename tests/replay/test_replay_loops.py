@@ -485,18 +485,20 @@ def test_weights_that_are_tied_later_share_their_cast(device):
     assert assert_as_eager(program, device, perceptron) >= (1, 1)
 
 
-def test_an_input_that_changes_inside_an_autocast_block_keeps_its_first_cast(device):
+@pytest.mark.parametrize("modes", [(True, True), (True, False), (False, True), (False, False)])
+def test_an_input_that_changes_inside_an_autocast_block_keeps_its_first_cast(modes, device):
     def program(loop):
         loop.model.requires_grad_(False)
         for _ in range(STEPS_TO_REPLAY + 2):
             x = loop.batch().requires_grad_()
             with loop.autocast():
-                for _ in range(3):
-                    loop.see(gradient := torch.autograd.grad(loop.loss(x), x)[0])
-                    x.detach().add_(gradient.sign())
+                for has_gradients in modes:
+                    loss = torch.set_grad_enabled(has_gradients)(loop.loss)(x)
+                    loop.see(has_gradients and torch.autograd.grad(loss, x))
+                    x.detach().add_(1)
         return replays()
 
-    assert assert_as_eager(program, device, perceptron) >= (1, 1)
+    assert (assert_as_eager(program, device, perceptron) >= (1, 1)) == modes[0]
 
 
 @pytest.mark.parametrize(
