@@ -120,8 +120,10 @@ def _summary(counts: dict[str, Counts], reset: bool) -> Iterator[str]:
         yield from _section("Memory traffic", _traffic(totals))
     yield from _section("Left to torch", _left_to_torch(reset))
     yield from (replay := list(_replay(reset)))
-    if verified or is_verifying():
+    if verified:
         yield from _section("Verified", [f"{_calls(verified, 'comparison')} with torch passed"])
+    elif is_verifying():
+        yield from _section("Verified", ["nothing, because no kernel of add2's ran beside torch's"])
     if not replay and 2 * totals.host_bound_calls > totals.sampled_calls:
         yield "The GPU was waiting for Python. Try --replay, or add2.fuse(model, replay=True)."
     if reset:

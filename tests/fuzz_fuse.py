@@ -299,7 +299,11 @@ def check_case(rng, device):
     # At the first call torch runs the steps, and at the second the kernels do.
     for _ in range(2):
         actual = []
-        log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, add2.fuse, *drawn)))
+        with warnings.catch_warnings():
+            # The sign of a float64 NaN is up to the compiler, so a self-check may reject a kernel.
+            if any(x.dtype == torch.float64 for x in drawn[0]):
+                warnings.filterwarnings("ignore", "add2.*steps aside")
+            log = add2._C.fuse_log(lambda to=actual: to.extend(outcome(text, add2.fuse, *drawn)))
         facts = [[x for x in each if isinstance(x, str)] for each in (actual, expected)]
         assert len(actual) == len(expected) and facts[0] == facts[1], f"{described}\n{facts}"
         for i, pair in enumerate(zip(actual, expected, strict=True)):

@@ -49,7 +49,7 @@ def test_one_large_call_among_small_ones_is_found():
 def test_fused_kernels_that_were_verified_are_counted(device):
     function, x = add2.fuse(Gate().forward), torch.ones(1000, device=device)
     with add2.enabled(device, verify=True):
-        assert "Verified 0 comparisons" in summary(lambda: None, times=1)
+        assert "Verified nothing, because" in summary(lambda: None, times=1)
         assert "Verified 3 comparisons with torch passed" in summary(lambda: function(x), times=3)
 
 

@@ -190,7 +190,10 @@ class Region:
     ) -> Any:
         replayed = version.replayed
         if reason := replayed.refusal:
-            if version.trace.graph.obstacle and not self._inner:
+            # The weight that is used outside, as a tied embedding is, may be in no inner region.
+            if (
+                version.trace.graph.obstacle or reason == casts.IS_CAST_OUTSIDE
+            ) and not self._inner:
                 self._descend(module)
             self._count(reason)
             outcome = self._run_python(module, args, kwargs)

@@ -91,7 +91,8 @@ def test_a_loop_lets_go_of_the_noise_that_it_adds(device):
         return x
 
     ran = add2._C.fuse_log(lambda: as_a_model(function)(*vectors(device, 1)))
-    assert max(x.inputs for x in ran.kernels) <= 3
+    # A GPU fuses the noise too, and may store a term or two wherever it splits the chain.
+    assert max(x.inputs for x in ran.kernels) <= (3 if device == "cpu" else 6)
 
 
 def test_a_loop_that_checks_its_state_does_not_recompute_its_history(device):

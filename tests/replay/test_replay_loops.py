@@ -532,3 +532,23 @@ def test_a_hook_that_a_trace_would_skip(is_result, device):
         return replays()
 
     assert assert_as_eager(program, device, partial(Model, Clipping)) == (0, 0)
+
+
+def test_a_region_whose_weight_is_used_outside_hands_over_to_its_submodules(device):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tied, self.block = nn.Linear(WIDTH, WIDTH), Block()
+
+        def forward(self, x, context):
+            return self.block(self.tied(x).float(), context)
+
+    def program(loop):
+        for _ in range(5 * STEPS_TO_REPLAY):
+            with loop.autocast():
+                loss = loop.loss() + sum(x.tied(loop.batch()).mean() for x in loop.model.blocks)
+            loss.backward()
+            loop.update()
+        return replays()
+
+    assert assert_as_eager(program, device, partial(Model, Stack, 2)) >= (2, 2)
