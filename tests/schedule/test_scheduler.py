@@ -90,7 +90,8 @@ def test_a_step_can_be_stored_once_the_write_that_it_followed_has_been_made():
         x @ x  # torch's own operator, before which the write is made.
         return costly * rows
 
-    assert schedules(function, (8, 8), (4, 8, 8))[-1] == ["first n1"]
+    planned = schedules(function, (8, 8), (4, 8, 8))
+    assert ["torch"] not in planned and planned[-1] == ["first n1"]
 
 
 def test_a_kernel_is_split_before_it_has_too_many_operands():
@@ -99,18 +100,18 @@ def test_a_kernel_is_split_before_it_has_too_many_operands():
 
 
 @pytest.mark.parametrize(
-    "term",
-    [lambda y: ((y * 2 + 1) * 3 + 1) * 4, lambda y: y.softmax(-1).T],
+    ("term", "most_inputs"),
+    [(lambda y: ((y * 2 + 1) * 3 + 1) * 4, 4), (lambda y: y.softmax(-1).T, 6)],
     ids=["too long for one kernel", "in need of its own kernel"],
 )
-def test_a_long_sum_keeps_few_of_its_terms_at_once(term):
+def test_a_long_sum_keeps_few_of_its_terms_at_once(term, most_inputs):
     def function(x, y):
         for i in range(60):
             x = x + term(y + i)
         return x
 
     kernels = [line for x in schedules(function, (32, 32), (32, 32)) for line in x if "->" in line]
-    assert kernels and max(line.split("->")[0].count("[") for line in kernels) <= 6
+    assert kernels and max(line.split("->")[0].count("[") for line in kernels) <= most_inputs
 
 
 @pytest.mark.parametrize(
