@@ -24,11 +24,12 @@ struct Groups {
     return Groups{x, x.size(0), count, x.size(1) / count, area};
   }
 
-  // Factor i of a [batch, channels, factors] table, as it broadcasts against x.
+  // Factor i of a [factors, batch, channels] table, as it broadcasts against x. Each factor is
+  // dense, so that a kernel which writes a channels-last image can load it in packs.
   Value factor(const Value& table, int i) const {
-    at::DimVector sizes(x.dim(), 1), strides(x.dim(), table.layout.sizes[2]);
-    sizes[0] = batch, sizes[1] = x.size(1), strides[0] *= x.size(1);
-    return viewed(table, sizes, strides, i);
+    at::DimVector sizes(x.dim(), 1);
+    sizes[0] = batch, sizes[1] = x.size(1);
+    return viewed(table, sizes, {}, i * batch * x.size(1));
   }
 
   const Tensor& x;
@@ -74,7 +75,7 @@ bool group_norm(Lowering& l) {
   const Layout statistic = Layout::dense(x.scalar_type(), {groups->batch, groups->count});
   const auto made =
       l.reduce({spelled("group_scales<{}>", {type}), count, 32}, {},
-               {statistic, statistic, Layout::dense(at::kFloat, {groups->batch, x.size(1), 2}),
+               {statistic, statistic, Layout::dense(at::kFloat, {2, groups->batch, x.size(1)}),
                 parts, weight, bias, groups->count, groups->channels, l.arguments[7].toDouble()});
   return l.finish({l.map("ScaleAndShift", Layout::dense(x.scalar_type(), x.sizes()),
                          {input, groups->factor(made[2], 0), groups->factor(made[2], 1)}),
@@ -128,7 +129,7 @@ bool group_norm_backward(Lowering& l) {
       l.reduce({spelled("group_gradients<{}>", {spelled(x.scalar_type())}),
                 groups->batch * groups->count, 32},
                {},
-               {vector, vector, Layout::dense(at::kFloat, {groups->batch, x.size(1), 3}), sums,
+               {vector, vector, Layout::dense(at::kFloat, {3, groups->batch, x.size(1)}), sums,
                 mean, inverse, weight, groups->batch, groups->count, groups->channels,
                 double(1.f / float(groups->channels * groups->area))});
   return l.finish({l.map("GroupNormBackward", Layout::dense(x.scalar_type(), x.sizes()),

@@ -32,6 +32,26 @@ bool load(Lowering& l, const Tensor& self, Layout index) {
                 std::move(result));
 }
 
+// An index that a whole batch shares is loaded once for each item, and in int64 that can be more
+// traffic than the data itself. So such an index is stored in int16, and widened in the kernel. A
+// value that was out of range stays so.
+void narrow_shared_index(Lowering& l, const Tensor& index, int64_t size) {
+  constexpr int64_t kFewestUses = 8;
+  if (size > INT16_MAX || index.stride(-1) == 0 || is_small(index, /*millions=*/8)) return;
+  at::DimVector distinct(index.sizes());
+  for (int64_t d = 0; d < index.dim(); ++d) distinct[d] = index.stride(d) ? distinct[d] : 1;
+  if (index.numel() < kFewestUses * c10::multiply_integers(distinct)) return;
+  const Tensor widened = recorded([&] {
+    const Tensor clamped = index.as_strided(distinct, index.strides()).clamp(-1, size);
+    const Tensor narrow = clamped.to(at::dtype(at::kShort), /*non_blocking=*/false, /*copy=*/false,
+                                     at::MemoryFormat::Contiguous);
+    if (const auto* lazy = LazyTensor::of(narrow))  // Or the kernel would inline the narrowing.
+      std::get<Pointwise>(lazy->lazy_storage()->node->step->formula).is_costly = true;
+    return narrow.to(at::kLong).expand(index.sizes());
+  });
+  l.replace_operand(1, widened);
+}
+
 // Whether the operator is worth lowering for a table of scores: one with long rows.
 bool has_many_classes(const Tensor& scores) {
   constexpr int64_t kFewestClasses = 1025;
@@ -82,7 +102,8 @@ bool gather(Lowering& l) {
     if (d != dim && index.size(d) > self.size(d)) return false;
   }
   l.gains_alone = true;
-  return load(l, self, Layout::of(index));
+  if (index.dim() > 1) narrow_shared_index(l, index, self.size(dim));
+  return load(l, self, Layout::of(*l.operands[1].second));
 }
 
 // index_select(self, dim, index)

@@ -50,11 +50,10 @@ bool Lowering::record() {
     return is_lowered;
   }
   // The copies are inlined, and so cost nothing, unless a kernel that goes row by row needs them.
-  std::array<Tensor, 3> copies;
-  for (size_t i = 0; i < std::min(operands.size(), copies.size()); ++i) {
-    const Tensor*& x = operands[i].second;
-    if (is_small_with_strided_rows(*x, *step))
-      x = &(copies[i] = recorded([&] { return x->contiguous(); }));
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Tensor& x = *operands[i].second;
+    if (is_small_with_strided_rows(x, *step))
+      replace_operand(i, recorded([&] { return x.contiguous(); }));
   }
   const bool is_primitive = kind == Invocation::Kind::Primitive;
   const auto invocation =
@@ -88,6 +87,10 @@ bool Lowering::add_operand(int argument, const Tensor& tensor) {
   device = tensor.device();
   operands.emplace_back(argument, &tensor);
   return true;
+}
+
+void Lowering::replace_operand(size_t i, Tensor equal) {
+  operands[i].second = &replacements_.emplace_front(std::move(equal));
 }
 
 bool Lowering::broadcast(at::DimVector& shape, at::IntArrayRef sizes) const {

@@ -7,6 +7,8 @@
 //   - call other operators, inside recorded().
 #pragma once
 
+#include <forward_list>
+
 #include "../defer/scope.h"
 #include "../exec/invoke.h"
 #include "table.h"
@@ -54,6 +56,8 @@ class Lowering {
   // ---- A single step
 
   bool add_operand(int argument, const Tensor& tensor);
+  // The step reads `equal` in place of operand i. It has the same values, and is cheaper to load.
+  void replace_operand(size_t i, Tensor equal);
   bool is_on_cpu() const { return device->is_cpu() && !rounds_as_gpu; }
   bool broadcast(at::DimVector& shape, at::IntArrayRef sizes) const;
   bool make(decltype(Step::formula) formula, Layout result);
@@ -124,6 +128,7 @@ class Lowering {
   void check_own_arguments(Reference torchs) const;
   std::string complaint_about(torch::jit::Stack probe, Reference torchs) const;
 
+  std::forward_list<Tensor> replacements_;  // Their addresses must not change.
   std::shared_ptr<const Invocation> primitive_;
   bool is_probe_ = false;
 };

@@ -91,12 +91,16 @@ std::pair<Site*, bool> visit_site(const Operator& known) {
 }
 
 // Runs one of torch's own operators. If its new results are adopted, writes to them may wait.
-void run_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+void run_kernel(const Operator& known, c10::DispatchKeySet keys, torch::jit::Stack* stack,
                 bool adopts) {
+  using State = LazyStorage::State;
   const auto inside = scoped(running, Running::Kernel);
-  op.redispatchBoxed(keys, stack);
-  for (size_t i = 1; adopts && i <= op.schema().returns().size(); ++i) {
-    if (stack->end()[-i].isTensor()) LazyTensor::adopt(stack->end()[-i].toTensor());
+  known.op.redispatchBoxed(keys, stack);
+  // The result of `empty_like` and its kin is about to be filled, often through slices. Only the
+  // views of a stale tensor are followed, so that writes through them may wait too.
+  const State state = known.role == Role::Blind ? State::Stale : State::Private;
+  for (size_t i = 1; adopts && i <= known.op.schema().returns().size(); ++i) {
+    if (stack->end()[-i].isTensor()) LazyTensor::adopt(stack->end()[-i].toTensor(), state);
   }
 }
 
@@ -185,7 +189,7 @@ void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
                              : flush_for(op, known, *stack, known->role == Role::Step && !is_tried);
   if (has_large_bias(*known, *stack)) return op.redispatchBoxed(keys, stack);
   const Watching paused(false);
-  run_kernel(op, keys, stack, is_tried);
+  run_kernel(*known, keys, stack, is_tried);
 }
 
 // The kernel below autograd.
@@ -196,7 +200,7 @@ void record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   flush_for(op, &known, *stack);
   keys = keys.remove(kLowKey) | known.skipped;
   if (has_large_bias(known, *stack)) return Watching(true), op.redispatchBoxed(keys, stack);
-  run_kernel(op, keys, stack, /*adopts=*/true);
+  run_kernel(known, keys, stack, /*adopts=*/true);
 }
 
 class Registrations {

@@ -164,10 +164,8 @@ void Tape::flush_for_graph() {
 void Tape::compute_saved() {
   Nodes roots;
   for (const auto& weak : saved_) {
-    const auto lazy_storage = weak.lock();
-    if (lazy_storage && lazy_storage->is_waiting() && !failure_of(*lazy_storage) &&
-        may_launch_now(*lazy_storage))
-      roots.push_back(lazy_storage->node);
+    const auto lazy_storage = if_pending(weak);
+    if (lazy_storage && may_launch_now(*lazy_storage)) roots.push_back(lazy_storage->node);
   }
   run(std::move(roots));
 }
@@ -306,6 +304,12 @@ const char* Tape::failure_of(const LazyStorage& lazy_storage) {
   return nullptr;
 }
 
+std::shared_ptr<LazyStorage> Tape::if_pending(const std::weak_ptr<LazyStorage>& weak) {
+  const auto lazy_storage = weak.lock();
+  const bool is_pending = lazy_storage && lazy_storage->is_waiting() && !failure_of(*lazy_storage);
+  return is_pending ? lazy_storage : nullptr;
+}
+
 void Tape::add_readers(Node& changed, Nodes& found) {
   Nodes pending{changed.shared_from_this()}, lazy;
   const Search search;
@@ -318,8 +322,7 @@ void Tape::add_readers(Node& changed, Nodes& found) {
     }
   }
   for (const NodePointer& node : lazy) {
-    const auto lazy_storage = node->lazy_storage.lock();
-    if (lazy_storage && !failure_of(*lazy_storage)) found.push_back(node);
+    if (if_pending(node->lazy_storage)) found.push_back(node);
   }
 }
 
@@ -373,18 +376,17 @@ void Tape::materialize_where(c10::function_ref<bool(LazyStorage&)> is_due) {
       if (root->step) save(root);
     }
     const auto is_over = [](const auto& weak) {
-      const auto lazy_storage = weak.lock();
-      return !lazy_storage || !lazy_storage->is_waiting() || lazy_storage->is_saved ||
-             failure_of(*lazy_storage);
+      const auto lazy_storage = if_pending(weak);
+      return !lazy_storage || lazy_storage->is_saved;
     };
     for (auto* list : {&waiting_, &resting_})
       list->erase(std::remove_if(list->begin(), list->end(), is_over), list->end());
   });
   for (auto* list : {&waiting_, &resting_}) {
     for (const auto& weak : *list) {
-      const auto lazy_storage = weak.lock();
-      if (!lazy_storage || !lazy_storage->is_waiting() || lazy_storage->is_saved) continue;
-      if (!failure_of(*lazy_storage) && is_due(*lazy_storage)) roots.push_back(lazy_storage->node);
+      const auto lazy_storage = if_pending(weak);
+      if (lazy_storage && !lazy_storage->is_saved && is_due(*lazy_storage))
+        roots.push_back(lazy_storage->node);
     }
   }
   run(roots);
@@ -394,9 +396,9 @@ Nodes Tape::review() {
   NodeSet costly;
   size_t remaining = waiting_.size();
   const auto stops_waiting = [&](const std::weak_ptr<LazyStorage>& weak) {
-    const auto lazy_storage = weak.lock();
+    const auto lazy_storage = if_pending(weak);
     const bool is_crowded = remaining-- > kMaxWaiting;
-    if (!lazy_storage || !lazy_storage->is_waiting() || failure_of(*lazy_storage)) return true;
+    if (!lazy_storage) return true;
     const Policy policy = policy_for(lazy_storage->node, costly, is_crowded);
     if (policy == Policy::Store) costly.add(lazy_storage->node);
     if (policy != Policy::Store && policy != Policy::Recompute && !is_crowded) return false;
@@ -412,9 +414,9 @@ void Tape::review_provisional(NodeSet& costly) {
   constexpr size_t kReviewedAtOnce = 4;
   size_t remaining = std::min(provisional_.size(), kReviewedAtOnce);
   while (remaining && !provisional_.empty()) {
-    const auto lazy_storage = provisional_.front().lock();
+    const auto lazy_storage = if_pending(provisional_.front());
     provisional_.pop_front();
-    if (!lazy_storage || !lazy_storage->is_waiting() || failure_of(*lazy_storage)) continue;
+    if (!lazy_storage) continue;
     --remaining;
     const NodePointer& node = lazy_storage->node;
     const Policy policy = policy_for(node, costly, /*is_at_hand=*/false);

@@ -144,6 +144,9 @@ class Tape {
   // Why a lazy tensor can no longer be computed; null if it can.
   static const char* failure_of(const LazyStorage& lazy_storage);
 
+  // Null unless the lazy tensor is still alive, has yet to be computed, and can be.
+  static std::shared_ptr<LazyStorage> if_pending(const std::weak_ptr<LazyStorage>& weak);
+
   // The lazy tensors that would see a change to a node's memory.
   static void add_readers(Node& changed, Nodes& found);
 
@@ -170,8 +173,11 @@ class Tape {
   // computed.
   void save(const NodePointer& node);
 
+  // A lazy tensor starts among the waiting, which review() looks at before each operator that torch
+  // runs. Once reviewed, it rests until its call ends. The saved ones have outlived their call.
   std::vector<std::weak_ptr<LazyStorage>> waiting_, resting_, saved_;
-  // Those of the resting and the saved that may pay only while the program holds their inputs.
+  // A queue of those resting and saved tensors that are worth deferring only while the program
+  // holds their inputs. A few of them are looked at again in each review.
   std::deque<std::weak_ptr<LazyStorage>> provisional_;
   Nodes writes_;  // In order, with those that a later one replaces.
   int64_t recorded_ = 0;

@@ -20,14 +20,14 @@ Tensor LazyTensor::make(const std::shared_ptr<LazyStorage>& lazy_storage, c10::S
   return made;
 }
 
-void LazyTensor::adopt(Tensor& result) {
+void LazyTensor::adopt(Tensor& result, State state) {
   const TensorImpl& made = *result.unsafeGetTensorImpl();
   if (typeid(made) != typeid(TensorImpl) || result.use_count() != 1 || made.autograd_meta() ||
       made.pyobj_slot()->load_pyobj() || (made.key_set() | kPlainKeys) != kPlainKeys ||
       made.is_wrapped_number() || made.unsafe_storage().use_count() != 1)
     return;
-  result = Tensor(copy_of(made, std::make_shared<LazyStorage>(State::Private),
-                          made.version_counter(), made.allow_tensor_metadata_change()));
+  result = Tensor(copy_of(made, std::make_shared<LazyStorage>(state), made.version_counter(),
+                          made.allow_tensor_metadata_change()));
 }
 
 bool LazyTensor::has_no_other_alias() const {

@@ -53,7 +53,7 @@ class LazyTensor final : public c10::TensorImpl {
                      const Layout& layout);
 
   // Replaces an operator's result by a tensor of this kind, if nothing else refers to it yet.
-  static void adopt(Tensor& result);
+  static void adopt(Tensor& result, State state);
 
   // Null unless the tensor has this kind, and a state no later than `latest`.
   static const LazyTensor* of(const Tensor& tensor, State latest = State::Waiting) {

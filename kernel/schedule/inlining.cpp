@@ -175,7 +175,9 @@ class Inliner {
   int gathered(const Access& access, const Step& step, const Indexing& indexing) {
     const Gather& gather = std::get<Gather>(step.formula);
     const Operand &source = step.operands[0], &index = step.operands[1];
-    if (style_ != FusionGroup::Style::Best) return store_first(access);
+    // Picking an element costs more than loading it, so a result that is broadcast is picked once.
+    if (style_ != FusionGroup::Style::Best || group_.repeated_dims(access))
+      return store_first(access);
     if (source.node->step && source.layout.numel() < step.result.numel())
       return stop_at({Obstacle::Cure::Store, source.node.get()});
     const int reductions = group_.reductions, place = value(through(indexing, index, gather.index));

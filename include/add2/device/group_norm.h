@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(32, 16) group_moments(GroupWords words) {
 template <class T>
 struct ScaleWords {
   T *means, *inverse_deviations;
-  float* factors;  // [batch, channels, 2]
+  float* factors;  // [2, batch, channels]
   const GroupMoments* parts;
   const T *weight, *bias;
   int64_t groups, channels;  // The channels of one group.
@@ -112,7 +112,7 @@ struct ScaleWords {
 // Up to 2.13, torch rounds epsilon and the statistics to T before it uses them.
 template <class T>
 __global__ void __launch_bounds__(32) group_scales(ScaleWords<T> words) {
-  const uint32_t group = blockIdx.x, channels = words.channels;
+  const uint32_t group = blockIdx.x, channels = words.channels, planes = gridDim.x * channels;
   wait_for_kernel_before();
   const auto as_used = [](float x) { return ADD2_TORCH < 214 ? cast<float>(cast<T>(x)) : x; };
   const GroupMoments all =
@@ -124,16 +124,16 @@ __global__ void __launch_bounds__(32) group_scales(ScaleWords<T> words) {
     words.means[group] = cast<T>(mean), words.inverse_deviations[group] = cast<T>(inverse);
   for (uint32_t c = threadIdx.x; c < channels; c += 32) {
     const uint32_t own = group % uint32_t(words.groups) * channels + c;
-    float* const factors = words.factors + 2 * (group * channels + c);
+    float* const factors = words.factors + group * channels + c;
     const float scale = factors[0] = rounded_product(inverse, cast<float>(words.weight[own]));
-    factors[1] = rounded_sum(cast<float>(words.bias[own]), -rounded_product(scale, mean));
+    factors[planes] = rounded_sum(cast<float>(words.bias[own]), -rounded_product(scale, mean));
   }
 }
 
 template <class T>
 struct GroupGradientWords {
   T *of_weight, *of_bias;
-  float* factors;  // [batch, channels, 3], for the functor GroupNormBackward.
+  float* factors;  // [3, batch, channels], for the functor GroupNormBackward.
   const CentredSums<float>::State* sums;  // Of each plane, from planes.h.
   const T *means, *inverse_deviations, *weight;
   int64_t batch, groups, channels;  // The channels of one group.
@@ -146,6 +146,7 @@ template <class T>
 __global__ void __launch_bounds__(32)
     group_gradients(const __grid_constant__ GroupGradientWords<T> words) {
   const uint32_t group = blockIdx.x, groups = words.groups, channels = words.channels;
+  const uint32_t planes = gridDim.x * channels;
   const auto weight = [&](uint32_t c) {
     return cast<float>(words.weight[group % groups * channels + c]);
   };
@@ -162,8 +163,8 @@ __global__ void __launch_bounds__(32)
   const float slope = std::fma(sum, mean, -dot) * inverse * inverse * inverse * share;
   const float shift = std::fma(slope, -mean, -rounded_product(sum * inverse, share));
   for (uint32_t c = threadIdx.x; c < channels; c += 32) {
-    float* const factors = words.factors + 3 * (group * channels + c);
-    factors[0] = inverse * weight(c), factors[1] = slope, factors[2] = shift;
+    float* const factors = words.factors + group * channels + c;
+    factors[0] = inverse * weight(c), factors[planes] = slope, factors[2 * planes] = shift;
     if (group >= groups) continue;
     ScaledSum of_weight;
     Sum of_bias;
