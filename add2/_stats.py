@@ -68,7 +68,7 @@ def _enabled(counts: dict[str, Counts]) -> Iterator[str]:
 def _kernels(totals: "C.Totals") -> Iterator[str]:
     yield f"{totals.kernels + totals.fallbacks:,}, where eager mode launches {totals.operators:,}"
     if totals.fallbacks:
-        yield f"{totals.fallbacks:,} of them were torch's, which stand in until add2's are ready"
+        yield f"{totals.fallbacks:,} of them were torch's, for lone operators or missing kernels"
 
 
 def _traffic(totals: "C.Totals") -> Iterator[str]:

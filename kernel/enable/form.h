@@ -100,11 +100,11 @@ class Kernel<Result(Parameters...)> {
   }
 
   // The same, to steps that the scheduler plans.
+  template <bool (*Gains)(const Tensor&)>
   static std::optional<Value> scheduled(const CallContext& context, const fuse::Overload& overload,
                                         Parameters... arguments) {
     torch::jit::Stack stack;
-    if (!context.device.is_cuda() ||
-        (minds_speed() && !gains_by_detour(std::get<0>(std::tie(arguments...)))))
+    if (!context.device.is_cuda() || (minds_speed() && !Gains(std::get<0>(std::tie(arguments...)))))
       return std::nullopt;
     torch::jit::push(stack, arguments...);
     if (!run_scheduled(overload, stack)) return std::nullopt;

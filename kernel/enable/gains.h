@@ -96,10 +96,22 @@ inline bool gains_by_joining(c10::ArrayRef<const Tensor*> parts, int64_t launche
   return launches == 1 || !std::all_of(parts.begin(), parts.end(), is_easy);
 }
 
-// An operator whose steps are scheduled. That costs the host more than
-// torch's way does, and may need a compilation.
-inline bool gains_by_detour(const Tensor& input) {
-  return input.numel() > 2 * cuda::tuning::kCompiledAbove;
+// A norm or a softmax goes through the scheduler, which costs a slow host about 30 microseconds
+// more than torch's way does. So such a call is taken only if it saves the GPU about as much.
+
+// torch's kernels for rows are not far from the limit, unless they have very many short rows: each
+// row gets a block or a warp.
+inline bool gains_by_rows(const Tensor& input) {
+  constexpr int64_t kFewest = 1 << 21, kEnough = 1 << 24, kManyRows = 1 << 16;
+  const int64_t numel = input.numel();
+  return numel >= kEnough || (numel > kFewest && numel / input.size(-1) >= kManyRows);
+}
+
+// Its kernels for the planes of images are slower, and slowest on a few large samples.
+inline bool gains_by_planes(const Tensor& input) {
+  constexpr int64_t kFewest = 1 << 21, kEnough = 1 << 22, kLargeSample = 1 << 20;
+  const int64_t numel = input.numel();
+  return numel >= kEnough || (numel > kFewest && numel / input.size(0) >= kLargeSample);
 }
 
 }  // namespace add2::enable

@@ -77,10 +77,10 @@ ADD2_RULE(log_softmax, )
 
 // These are for GPUs alone.
 #ifdef ADD2_WITH_CUDA
-#define ADD2_SCHEDULED(overload, function) \
-  ADD2_FORM(overload, scheduled, nullptr, at::cuda::function)
+#define ADD2_SCHEDULED(overload, function, gains) \
+  ADD2_FORM(overload, scheduled<gains>, nullptr, at::cuda::function)
 #else
-#define ADD2_SCHEDULED(overload, function) \
+#define ADD2_SCHEDULED(overload, function, gains) \
   Form { "aten::" #overload, nullptr, false }
 #endif
 
@@ -115,18 +115,22 @@ const std::vector<Rule*>& table() {
       rule(rules::sigmoid, {ADD2_ACTIVATION(sigmoid)}),
       rule(rules::tanh, {ADD2_ACTIVATION(tanh)}),
       rule(rules::batch_norm,
-           {ADD2_SCHEDULED(native_batch_norm, native_batch_norm),
-            ADD2_SCHEDULED(native_batch_norm_backward, native_batch_norm_backward)}),
+           {ADD2_SCHEDULED(native_batch_norm, native_batch_norm, gains_by_planes),
+            ADD2_SCHEDULED(native_batch_norm_backward, native_batch_norm_backward,
+                           gains_by_planes)}),
       rule(rules::layer_norm,
-           {ADD2_SCHEDULED(native_layer_norm, native_layer_norm_symint),
-            ADD2_SCHEDULED(native_layer_norm_backward, native_layer_norm_backward_symint)}),
-      rule(rules::rms_norm, {ADD2_SCHEDULED(_fused_rms_norm, _fused_rms_norm),
-                             ADD2_SCHEDULED(_fused_rms_norm_backward, _fused_rms_norm_backward)}),
+           {ADD2_SCHEDULED(native_layer_norm, native_layer_norm_symint, gains_by_rows),
+            ADD2_SCHEDULED(native_layer_norm_backward, native_layer_norm_backward_symint,
+                           gains_by_rows)}),
+      rule(rules::rms_norm,
+           {ADD2_SCHEDULED(_fused_rms_norm, _fused_rms_norm, gains_by_rows),
+            ADD2_SCHEDULED(_fused_rms_norm_backward, _fused_rms_norm_backward, gains_by_rows)}),
       rule(rules::group_norm,
-           {ADD2_SCHEDULED(native_group_norm, native_group_norm_symint),
-            ADD2_SCHEDULED(native_group_norm_backward, native_group_norm_backward_symint)}),
-      rule(rules::softmax, {ADD2_SCHEDULED(_softmax, _softmax)}),
-      rule(rules::log_softmax, {ADD2_SCHEDULED(_log_softmax, _log_softmax)}),
+           {ADD2_SCHEDULED(native_group_norm, native_group_norm_symint, gains_by_planes),
+            ADD2_SCHEDULED(native_group_norm_backward, native_group_norm_backward_symint,
+                           gains_by_planes)}),
+      rule(rules::softmax, {ADD2_SCHEDULED(_softmax, _softmax, gains_by_rows)}),
+      rule(rules::log_softmax, {ADD2_SCHEDULED(_log_softmax, _log_softmax, gains_by_rows)}),
   };
   return all;
 }

@@ -14,11 +14,13 @@ namespace add2::fuse {
 class Site {
  public:
   // After a few tries without a gain, only one visit in many is tried, in case the program changes.
+  // A program's sites are all tried in the same call. Otherwise each mix of tried and skipped
+  // operators could need a kernel of its own, and the call would wait for the compiler.
   bool is_worth_trying() {
     const int visits = idle_visits_.load(std::memory_order_relaxed);
     idle_visits_.store(visits + 1 < kTries + kPeriod ? visits + 1 : kTries,
                        std::memory_order_relaxed);
-    return visits < kTries || visits - kTries == tag_.load(std::memory_order_relaxed) % kPeriod;
+    return visits < kTries || visits == kTries + kPeriod - 1;
   }
 
   void note_gain() { idle_visits_.store(0, std::memory_order_relaxed); }

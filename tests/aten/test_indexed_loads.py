@@ -107,6 +107,34 @@ def test_gather(axis, layout, dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("batch", "length", "axis", "is_narrowed"),
+    [
+        (8, 100, -1, True),
+        (9, 32_767, -1, True),
+        (8, 100, 1, True),
+        (7, 100, -1, False),
+        (8, 32_768, -1, False),
+    ],
+)
+def test_an_index_that_a_batch_shares_is_loaded_in_int16(batch, length, axis, is_narrowed):
+    def function(x, index):
+        return x.gather(axis, index[1:].expand(batch, -1, -1)) * 2
+
+    x = normal((batch, 24, length), BF16)
+    log = assert_as_eager(function, [x, indices((25, 40), x.size(axis))], "gather")
+    assert any("clamp" in kernel.operators for kernel in log.kernels) == is_narrowed
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_load_that_is_broadcast_is_made_once(batch):
+    inputs = normal((batch, 50, 64), BF16), normal((90, 64), BF16), indices((50,), 90)
+    log = assert_as_eager(lambda x, table, ids: (x + F.embedding(ids, table)) * 2, inputs, "mul")
+    assert any({"index_select", "mul"} <= set(x.operators) for x in log.kernels) == (batch == 1)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", DTYPES, ids=case_id)
 def test_special_values_and_computed_indices(dtype):
     def function(x, index):
@@ -192,6 +220,7 @@ def test_a_malformed_call_raises_torchs_error(call, device):
         ("index_select", "torch.nn.functional.embedding(index, x)", -1),
         ("index_select", "x.index_select(0, index)", 2**32),  # Its low 32 bits would be valid.
         ("gather", "x.gather(0, index[:, None].expand(-1, 64))", 100),
+        ("gather", "x.gather(1, index.expand(100, -1))", 2**16),  # And here its low 16.
     ],
 )
 def test_an_index_out_of_range_is_an_error(name, call, bad):
@@ -203,7 +232,7 @@ def test_an_index_out_of_range_is_an_error(name, call, bad):
         from training_support import assert_fused, logged, taking_small_calls
 
         function = add2.fuse(lambda x, index: {call} * 2 + 1)
-        x, index = torch.randn(100, 64, device="cuda"), torch.randint(100, (500,), device="cuda")
+        x, index = torch.randn(100, 64, device="cuda"), torch.randint(64, (500,), device="cuda")
         with taking_small_calls():
             for _ in range(3):
                 _, log = logged(lambda: function(x, index))

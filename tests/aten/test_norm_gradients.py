@@ -81,7 +81,7 @@ def test_another_order_is_noticed(right, wrong, tmp_path):
         header += "using namespace add2; using namespace add2::cuda;"
         add2._runtime.for_cuda = lambda source, *rest: real(source.replace(line, header), *rest)
         norm = torch.nn.LayerNorm(512, device="cuda", dtype=torch.bfloat16)
-        x = torch.randn(8192, 512, device="cuda").bfloat16().requires_grad_()
+        x = torch.randn(32_768, 512, device="cuda").bfloat16().requires_grad_()
         with add2.enabled(), warnings.catch_warnings(record=True) as heard:
             for _ in range(3):
                 norm(x).backward(x.detach())

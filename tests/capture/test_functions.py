@@ -13,7 +13,15 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import add2
-from support import as_eager, assert_same, kernels_run, operators_run, random, same_bits
+from support import (
+    as_eager,
+    assert_same,
+    kernels_run,
+    operators_run,
+    random,
+    recording_everything,
+    same_bits,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:add2")
 
@@ -554,3 +562,23 @@ def test_a_transposed_mask_beside_float64_passes_its_check(side):
     function = add2.fuse(lambda: torch.where(mask, x, 2).contiguous() * x)
     assert kernels_run(function) == 1
     assert_same(function(), function.__wrapped__())
+
+
+def test_operators_that_never_fuse_are_skipped_and_then_retried_together():
+    """Retrying them in different calls would make ever new mixes of fused and unfused operators."""
+
+    @add2.fuse
+    def function(x):
+        for _ in range(40):
+            x = (x + 1).flip(0)
+        return x
+
+    def recorded():
+        assert function(torch.zeros(4)).tolist() == [40] * 4
+        return add2._C.fuse_totals(True).operators
+
+    with recording_everything():
+        add2._C.fuse_totals(True)
+        counts = [recorded() for _ in range(70)]
+    # The first few operators of a call are always recorded.
+    assert set(counts) == {40, 8} and counts[:3] == [40, 40, 8] and counts.count(40) == 3

@@ -125,6 +125,9 @@ def test_a_gpu_takes_what_it_wins():
     def join(dim, count=3):
         return lambda x: torch.cat([x] * count, dim)
 
+    def normalize(images):
+        return F.group_norm(images, 8, x[0, :32], x[1, :32])
+
     for name, call, wins, loses in [
         ("silu", F.silu, (x[:, :520],), (x[:, :512],)),
         ("silu", F.silu, (wide,), (wide.clone(),)),
@@ -150,7 +153,11 @@ def test_a_gpu_takes_what_it_wins():
         ("cat", join(1), (wide,), (large,)),
         ("cat", join(1), (x.view(8, 2, 2, 2, -1),), (x.view(8, 2, 2, -1),)),
         ("cat", lambda n: join(1, n)(x), (2,), (3,)),
-        ("softmax", lambda x: x.softmax(-1), (x[:1025],), (x[:1024],)),
+        ("softmax", lambda x: x.softmax(-1), (large,), (large[1:],)),
+        ("softmax", lambda n: x.view(-1, n).softmax(-1), (64,), (128,)),
+        ("softmax", lambda x: x.view(-1, 16).softmax(-1), (x[:1025],), (x[:1024],)),
+        ("group_norm", normalize, (x.view(8, 32, -1),), (x.view(8, 32, -1)[1:],)),
+        ("group_norm", normalize, (x.view(4, 32, -1)[1:],), (x.view(4, 32, -1)[2:],)),
     ]:
         taken = [is_taken(name, "cuda", call, *operands) for operands in (wins, loses)]
         assert taken == [True, False], (name, [getattr(one, "shape", one) for one in wins])

@@ -56,6 +56,16 @@ def test_a_concatenation_is_cut_in_parts_and_equal_parts_share_a_kernel():
     assert len(unequal) == 2
 
 
+def test_writes_through_the_slices_of_a_new_tensor_share_a_kernel():
+    def function(x):
+        out = torch.empty_like(x)
+        out[:, ::2] = x[:, 1::2] * 2
+        out[:, 1::2] = x[:, ::2] * 3
+        return out
+
+    assert [len(kernels) for kernels in schedules(function, (4, 8))] == [1]
+
+
 def test_a_costly_step_is_stored_before_it_is_broadcast_and_a_cheap_one_is_not():
     assert schedules(lambda x, y: x * y.exp(), (4, 8), 8)[0] == ["first n1"]
     assert schedules(lambda x, y: x * -y, (4, 8), 8)[0][0].startswith("pointwise")
