@@ -119,12 +119,6 @@ class _Attribute:
                 return getattr(super(self._kind, module), self._name)
         if not module.__dict__.get(_FLAG):
             raise AttributeError(self._name)
-        # And so does one that `__getattr__` delegates, unless it is that of another fused module.
-        if not is_dynamo_compiling():
-            with contextlib.suppress(AttributeError):
-                found = module.__getattr__(self._name)
-                if not isinstance(getattr(found, "__self__", found), Unfused | FusedModel):
-                    return found
         return _ATTRIBUTES[self._name](module)
 
 

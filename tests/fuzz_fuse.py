@@ -53,6 +53,7 @@ VIEWS = """
 OTHERS = """
     a.float().mean(-1, keepdim=True); a.flip(-1); a.cumsum(-1); a * a.numel(); F.dropout(a, 0.1)
     torch.zeros_like(a); a.data; a.roll(1, 0); a.sum(-1, True); a.amax(-1, True); a.softmax(-1)
+    (t := torch.empty_like(a), t[..., ::2].fill_(2), t[..., 1::2].copy_(a[..., 1::2] * 3))[0]
     a.log_softmax(-1); F.layer_norm(a, a.shape[-1:]); a.mean(-1).unsqueeze(-1)
     F.pad(a, (0, 0)); a.flip(-1).add_(b) * c; a.flip(-1).mul_(n).sub_(b).softmax(-1)
     a.flip(0).neg_(); (t := a.flip(0), u := t * 2, t[..., ::2].mul_(3), t[..., ::2].sum() + u)[-1]

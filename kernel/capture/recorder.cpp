@@ -23,6 +23,7 @@ struct Operator : Overload {
 
   Role role = Role::Other;
   bool is_convolution = (name_of(op) == "convolution" || name_of(op) == "_convolution") && !writes;
+  bool is_empty = name_of(op).find("empty") != std::string::npos;  // As `empty_like` is.
   mutable LeftCalls left;
   // A kernel under this key works the keys out anew, and would drop ours.
   c10::DispatchKeySet skipped = {};
@@ -96,9 +97,9 @@ void run_kernel(const Operator& known, c10::DispatchKeySet keys, torch::jit::Sta
   using State = LazyStorage::State;
   const auto inside = scoped(running, Running::Kernel);
   known.op.redispatchBoxed(keys, stack);
-  // The result of `empty_like` and its kin is about to be filled, often through slices. Only the
-  // views of a stale tensor are followed, so that writes through them may wait too.
-  const State state = known.role == Role::Blind ? State::Stale : State::Private;
+  // An empty tensor is about to be filled, often through slices. Only the views of a stale tensor
+  // are followed, so that writes through them may wait too.
+  const State state = known.is_empty ? State::Stale : State::Private;
   for (size_t i = 1; adopts && i <= known.op.schema().returns().size(); ++i) {
     if (stack->end()[-i].isTensor()) LazyTensor::adopt(stack->end()[-i].toTensor(), state);
   }

@@ -6,12 +6,9 @@ Tensor Tape::record(std::unique_ptr<Step> step, const Tensors& operands, const T
                     bool holds_writes) {
   // A concatenation or a gather has its operands' strides in its formula. It cannot read a pending
   // write to a view with gaps, whose values are dense.
-  const auto has_gaps = [](const NodePointer& write) {
-    return !write->step->target->layout.is_dense();
-  };
-  prepare(operands, step->stream,
-          /*makes_writes=*/!std::holds_alternative<Pointwise>(step->formula) &&
-              std::any_of(writes_.begin(), writes_.end(), has_gaps));
+  prepare(
+      operands, step->stream,
+      /*makes_writes=*/!std::holds_alternative<Pointwise>(step->formula) && has_write_with_gaps_);
   if (!writes_.empty() && !holds_writes && broadcasts_write(operands, *step)) run({});
   if (target && lists.holds(*target)) run_lists();
   if (target) prepare_target(*target, *step);
@@ -96,12 +93,13 @@ void Tape::run(Nodes roots) {
   if (roots.empty() && writes_.empty()) return;
   check_may_run();
   forgo_unseen_writes();
-  const Nodes last = last_writes(), writes = std::exchange(writes_, {});
+  const Nodes last = last_writes();
+  const bool has_writes = !writes_.empty();
   const auto forget_writes = c10::make_scope_exit([&] {
     for (const NodePointer& write : last) write->step->target->node->writes.clear();
-    Step::current_write_round += !writes.empty();
+    Step::current_write_round += has_writes;
   });
-  for (const NodePointer& write : writes) add_readers(*write, roots);
+  for (const NodePointer& write : std::exchange(writes_, {})) add_readers(*write, roots);
   for (const NodePointer& write : last) {
     Node& memory = *write->step->target->node;
     if (memory.writes[0] == write.get()) add_readers(memory, roots);
@@ -288,6 +286,7 @@ void Tape::overwrite(const Tensor& target, const NodePointer& node) {
   };
   pending.erase(std::remove_if(pending.begin(), pending.end(), is_replaced), pending.end());
   pending.push_back(node.get());
+  has_write_with_gaps_ = (has_write_with_gaps_ && !writes_.empty()) || !view.layout.is_dense();
   writes_.push_back(node);
 }
 

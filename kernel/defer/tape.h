@@ -179,7 +179,8 @@ class Tape {
   // A queue of those resting and saved tensors that are worth deferring only while the program
   // holds their inputs. A few of them are looked at again in each review.
   std::deque<std::weak_ptr<LazyStorage>> provisional_;
-  Nodes writes_;  // In order, with those that a later one replaces.
+  Nodes writes_;                      // In order, with those that a later one replaces.
+  bool has_write_with_gaps_ = false;  // Among those, if there are any.
   int64_t recorded_ = 0;
   bool has_unguarded_access_ = false, has_visible_write_ = false;
 };

@@ -58,6 +58,10 @@ void Executor::compute(Nodes roots) {
     try {
       if (has_write(family)) {
         compute_together(family);
+        // Only the writes are still steps. Their inputs are freed before the next family allocates.
+        for (const NodePointer& root : family) {
+          if (root->step) root->step->operands.clear();
+        }
       } else if (!first_error) {
         compute_reads(family);
       }

@@ -6,6 +6,7 @@ LazyTensor::LazyTensor(const std::shared_ptr<LazyStorage>& lazy_storage, c10::St
                        c10::DispatchKeySet keys, caffe2::TypeMeta dtype)
     : TensorImpl(std::move(storage), keys, dtype), lazy_storage_(lazy_storage) {
   const std::lock_guard lock(lazy_storage_->mutex);
+  place_ = lazy_storage_->tensors.size();
   lazy_storage_->tensors.push_back(this);
 }
 
@@ -31,9 +32,10 @@ void LazyTensor::adopt(Tensor& result, State state) {
 }
 
 bool LazyTensor::has_no_other_alias() const {
+  constexpr size_t kMostChecked = 64;  // Or filling a tensor's rows would take quadratic time.
   const std::lock_guard lock(lazy_storage_->mutex);
   const auto& all = lazy_storage_->tensors;
-  return storage_.use_count() == all.size() &&
+  return all.size() <= kMostChecked && storage_.use_count() == all.size() &&
          std::all_of(all.begin(), all.end(),
                      [&](auto* tensor) { return tensor->storage_.is_alias_of(storage_); });
 }
@@ -80,8 +82,9 @@ void LazyTensor::release_resources() {
 void LazyTensor::leave() {
   if (const auto lazy_storage = std::exchange(lazy_storage_, nullptr)) {
     const std::lock_guard lock(lazy_storage->mutex);
-    lazy_storage->tensors.erase(
-        std::find(lazy_storage->tensors.begin(), lazy_storage->tensors.end(), this));
+    auto& all = lazy_storage->tensors;
+    all[place_] = all.back(), all[place_]->place_ = place_;
+    all.pop_back();
   }
 }
 
@@ -90,8 +93,7 @@ bool is_held_by_python(LazyStorage& lazy_storage) {
   return std::any_of(lazy_storage.tensors.begin(), lazy_storage.tensors.end(), [](auto* tensor) {
     PyObject* const object = tensor->pyobj_slot()->load_pyobj();
     // While C++ holds a tensor too, the tensor keeps its Python object alive.
-    return object && Py_REFCNT(object) >
-                         (c10::raw::intrusive_ptr::use_count(const_cast<LazyTensor*>(tensor)) > 1);
+    return object && Py_REFCNT(object) > (c10::raw::intrusive_ptr::use_count(tensor) > 1);
   });
 }
 

@@ -34,7 +34,7 @@ struct LazyStorage {
   Site* const site = current_site;
 
   std::mutex mutex;  // Guards the list, since a tensor may be destroyed on any thread.
-  c10::SmallVector<const LazyTensor*, 2> tensors;
+  c10::SmallVector<LazyTensor*, 2> tensors;
 };
 
 class LazyTensor final : public c10::TensorImpl {
@@ -70,8 +70,8 @@ class LazyTensor final : public c10::TensorImpl {
     return lazy_storage_ ? lazy_storage_->state.load(std::memory_order_acquire) : State::Exposed;
   }
 
-  // Whether every reference to the storage is a tensor of this LazyStorage, so that no reader can
-  // miss a write.
+  // True only if every reference to the storage is a tensor of this LazyStorage, so that no reader
+  // can miss a write.
   bool has_no_other_alias() const;
 
   // A tensor of that LazyStorage, with the storage and the layout of `model`.
@@ -102,6 +102,7 @@ class LazyTensor final : public c10::TensorImpl {
   void leave();
 
   std::shared_ptr<LazyStorage> lazy_storage_;
+  size_t place_;  // Among the LazyStorage's tensors.
 };
 
 // Unlike `tensor.storage()`, this runs no pending work, and does not count as an access.

@@ -152,17 +152,6 @@ def test_a_mixins_method_and_a_compiled_submodule_keep_their_names():
         assert torch.compile(model, backend="eager", fullgraph=True)(-torch.ones(1)) == 0
 
 
-def test_a_wrapper_still_delegates_an_attribute_unless_it_is_a_fused_modules():
-    class Wrapper(nn.Sequential):
-        def __getattr__(self, name):
-            return getattr(self[0], name) if name == "explain" else super().__getattr__(name)
-
-    inner = Layer()
-    inner.explain = lambda: "its own"
-    assert add2.fuse(Wrapper(inner)).explain() == "its own"
-    assert "2 times" in add2.fuse(Wrapper(add2.fuse(Layer()), Layer())).explain(torch.ones(16))
-
-
 def test_dynamo_traces_the_attributes_of_fused_and_unfused_modules():
     fused, other, x = add2.fuse(Layer()), Layer(), torch.ones(16)
 

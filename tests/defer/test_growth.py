@@ -30,6 +30,13 @@ def rows_one_by_one(n):
     as_a_model(function)(torch.ones(n, 4))
 
 
+def buffers_written_and_stacked(n):
+    def function(x):
+        return [torch.stack([torch.empty_like(x).copy_(x * 2), x]) for _ in range(n)]
+
+    as_a_model(function)(torch.ones(4))
+
+
 def results_of_one_input(n):
     as_a_model(lambda x: [x * i + 1 for i in range(n)])(torch.ones(4))
 
@@ -67,6 +74,7 @@ def pairwise_sum(n):
     [
         pairwise_sum,
         rows_one_by_one,
+        buffers_written_and_stacked,
         results_of_one_input,
         readers_of_a_write,
         graphs_that_share_an_input,
@@ -124,7 +132,18 @@ def slices_kept_in_one_call(fuse):
     fuse(function)()
 
 
-@pytest.mark.parametrize("program", [slices_saved_by_many_calls, slices_kept_in_one_call])
+def a_row_written_to_a_buffer(fuse):
+    def function(x):
+        out = x.new_empty(1, 512)
+        out[0] = x.cumsum(0)[-1]
+        return out, x * 2
+
+    fuse(function)(torch.ones(512, 512))
+
+
+@pytest.mark.parametrize(
+    "program", [slices_saved_by_many_calls, slices_kept_in_one_call, a_row_written_to_a_buffer]
+)
 def test_a_function_of_a_slice_lets_go_of_an_input_that_the_program_has_dropped(program):
     def peak_bytes(fuse):
         with torch.profiler.profile(profile_memory=True) as profile:
