@@ -310,18 +310,22 @@ std::shared_ptr<LazyStorage> Tape::if_pending(const std::weak_ptr<LazyStorage>& 
 }
 
 void Tape::add_readers(Node& changed, Nodes& found) {
-  Nodes pending{changed.shared_from_this()}, lazy;
+  Nodes pending{changed.shared_from_this()};
+  // The search ends at a lazy tensor. So that one must be computed, even if another thread drops
+  // it.
+  c10::SmallVector<std::shared_ptr<LazyStorage>, 8> lazy;
   const Search search;
   while (!pending.empty()) {
     const NodePointer node = pending.pop_back_val();
     for (const auto& weak : node->readers) {
       const NodePointer reader = weak.lock();
       if (!reader || !reader->step || !search.meets_first(*reader)) continue;
-      (reader->lazy_storage.expired() ? pending : lazy).push_back(reader);
+      const auto lazy_storage = reader->lazy_storage.lock();
+      lazy_storage ? lazy.push_back(lazy_storage) : pending.push_back(reader);
     }
   }
-  for (const NodePointer& node : lazy) {
-    if (if_pending(node->lazy_storage)) found.push_back(node);
+  for (const auto& lazy_storage : lazy) {
+    if (!failure_of(*lazy_storage)) found.push_back(lazy_storage->node);
   }
 }
 
@@ -332,11 +336,16 @@ void Tape::add_readers(c10::StorageImpl& storage, Nodes& found) {
 }
 
 void Tape::forgo_unseen_writes() {
+  // Another thread may drop a tensor meanwhile, so this is settled first, for all writes alike.
+  for (const NodePointer& write : writes_) {
+    Node& memory = *write->step->target->node;
+    memory.is_temporary = is_ours_alone(memory);
+  }
   Nodes followers;
   const auto forgo = [&](const NodePointer& write) {
     Node& memory = *write->step->target->node;
-    if (!is_ours_alone(memory)) return false;
-    memory.is_temporary = true, memory.writes.clear();
+    if (!memory.is_temporary) return false;
+    memory.writes.clear();
     write->step->target.reset();
     return followers.push_back(write), true;
   };

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -256,6 +257,27 @@ def test_data_is_assigned_on_another_thread(origin, device):
         return holder
 
     as_eager(lambda fuse: fuse(function)(*vectors(device, 1)))
+
+
+@pytest.mark.slow
+def test_another_thread_drops_the_readers_of_a_write_while_it_is_made():
+    def drop(tensors):
+        while tensors:
+            del tensors[:20]
+            time.sleep(1e-5)
+
+    def function(x):
+        buffer = torch.empty_like(x).copy_(x + 1)
+        doubled = [buffer * 2 for _ in range(20_000)]
+        results = [y + 1 for y in doubled]
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(drop, doubled)
+            buffer.flip(0)
+        return results
+
+    with recording_everything():
+        for _ in range(3):
+            assert torch.stack(add2.fuse(function)(torch.ones(4))).eq(5).all()
 
 
 def test_a_producer_fills_one_row_while_the_other_is_read(device):
