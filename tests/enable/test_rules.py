@@ -92,7 +92,7 @@ def test_what_torch_does_as_well_is_left_to_it(device):
 
 def is_taken(name, device, call, *operands):
     with taking(device, Coverage.GAINS):
-        call(*operands)
+        support.warm_up(lambda: call(*operands))  # torch runs a norm until it has been checked.
     return add2.stats()[name].taken > 0
 
 
