@@ -96,6 +96,16 @@ class Inliner {
     return place;
   }
 
+  // Whether a kernel's rows would each use one element of a rowwise operator's rows, as for
+  // `softmax(x)[:, 0]`. The self-check could not get such a value from torch.
+  bool repeats_a_column(const Access& access, const Step& step) const {
+    const auto is_reduced = [&](const Operand& x) {
+      return x.layout.numel() > step.result.numel();
+    };
+    return !group_.sizes.empty() && group_.sizes.back() > 1 && access.strides.back() == 0 &&
+           std::none_of(step.operands.begin(), step.operands.end(), is_reduced);
+  }
+
   int result(const Access& access, const Step& step) {
     if (step.is_hidden()) return inlined(access, step);
     if (!step.invocation->is_rowwise()) {
@@ -103,7 +113,9 @@ class Inliner {
       const auto noted = scoped(broadcast_, is_first ? access.node : broadcast_);
       return inlined(access, step);
     }
-    if (access.is_indirect() || style_ == FusionGroup::Style::Terms) return store_first(access);
+    if (access.is_indirect() || style_ == FusionGroup::Style::Terms ||
+        repeats_a_column(access, step))
+      return store_first(access);
     const auto noted = scoped(inside_, access.node);
     const int before = group_.reductions, place = inlined(access, step);
     if (group_.reductions > before) last_needing_rows_ = access.node;

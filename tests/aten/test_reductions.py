@@ -233,6 +233,19 @@ def test_two_slices_of_one_reduction():
     assert is_reduced(assert_as_eager(function, inputs))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).softmax(-1)[:, 1] + 1,
+        lambda x: (x * 2).log_softmax(-1)[:, :1].cosh(),
+        lambda x: F.layer_norm(x * 2, [96])[:, 5:6] * x,
+    ],
+)
+def test_one_column_of_a_rowwise_result(function):
+    assert is_reduced(assert_as_eager(function, [torch.randn(64, 96, device="cuda")]))
+
+
 def test_saved_statistics_cost_no_pass(device):
     def function(x, w):
         return F.layer_norm(x, w.shape, w) @ w

@@ -66,6 +66,11 @@ def test_writes_through_the_slices_of_a_new_tensor_share_a_kernel():
     assert [len(kernels) for kernels in schedules(function, (4, 8))] == [1]
 
 
+def test_a_softmax_is_stored_before_one_column_is_used_and_a_sum_is_not():
+    assert schedules(lambda x: x.softmax(-1)[:, 1] + 1, (4, 16))[0][0].startswith("first")
+    assert schedules(lambda x: x.sum(-1) + 1, (4, 16))[0][0].startswith("rows")
+
+
 def test_a_costly_step_is_stored_before_it_is_broadcast_and_a_cheap_one_is_not():
     assert schedules(lambda x, y: x * y.exp(), (4, 8), 8)[0] == ["first n1"]
     assert schedules(lambda x, y: x * -y, (4, 8), 8)[0][0].startswith("pointwise")
