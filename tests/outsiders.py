@@ -5,6 +5,7 @@ made long before it is used. None changes the tensor's version.
 """
 
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,11 +52,13 @@ def graph_of(work):
             return lambda: work(x)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(capture_stream()):
+            gc.disable()  # Collecting an earlier graph during the capture would invalidate it.
             graph.capture_begin()
             try:
                 result = work(x)
             finally:
                 graph.capture_end()
+                gc.enable()
         return lambda: (graph.replay(), result, x)[1]
 
     return replay_for
